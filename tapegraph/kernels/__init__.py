@@ -1,0 +1,1 @@
+"""Arrays in, arrays out. This is the only layer that chooses between NumPy and CuPy."""

@@ -1,0 +1,163 @@
+"""Devices, and moving arrays between them. CuPy is imported only when a GPU is asked about."""
+
+import contextlib
+import functools
+import os
+import re
+import sys
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+
+Array: TypeAlias = Any  # a NumPy or a CuPy array; CuPy ships no type information
+Shape: TypeAlias = tuple[int, ...]
+
+CPU = "cpu"
+INSTALL_CUDA = 'pip install "tapegraph[cuda13]", or "tapegraph[cuda12]" for a CUDA 12 driver'
+
+_chosen_default: str | None = None
+
+# Checks that a GPU is running on its own, by device. The next read by the host collects them.
+pending_checks: dict[str, Callable[[], None]] = {}
+
+
+@functools.cache
+def gpu_problem() -> str | None:
+    """Why no GPU can be used, or None if one can."""
+    try:
+        import cupy
+    except ImportError as error:
+        return "CuPy is not installed" if error.name == "cupy" else f"CuPy fails to import ({error})"
+    try:
+        (cupy.zeros(1) + 1).get()  # needs the driver, a card and the compiler
+    except Exception as error:
+        return f"CuPy cannot run a kernel ({str(error).strip()})"
+    return None
+
+
+@functools.cache
+def gpu_count() -> int:
+    return 0 if gpu_problem() else int(sys.modules["cupy"].cuda.runtime.getDeviceCount())
+
+
+def resolve(device: str | None) -> str:
+    """`"cpu"` or `"cuda:N"` for a device that exists. None is the default device."""
+    if device is None:
+        return get_default_device()
+    if not isinstance(device, str):
+        raise TypeError(f"expected a device name ('cpu', 'cuda' or 'cuda:N'), got {device!r}")
+    if device == CPU:
+        return CPU
+    match = re.fullmatch(r"cuda(?::([0-9]+))?", device)
+    if match is None:
+        raise ValueError(f"expected the device 'cpu', 'cuda' or 'cuda:N', got {device!r}")
+    if problem := gpu_problem():
+        raise RuntimeError(
+            f"device {device!r} is not available: {problem}. "
+            f"It needs an NVIDIA GPU, its driver and CuPy: {INSTALL_CUDA}"
+        )
+    number = int(match[1]) if match[1] else sys.modules["cupy"].cuda.runtime.getDevice()
+    if number >= gpu_count():
+        raise RuntimeError(f"device {device!r} is not available: the last GPU is 'cuda:{gpu_count() - 1}'")
+    return f"cuda:{number}"
+
+
+def get_default_device() -> str:
+    """Where new tensors go: `set_default_device`, else `TAPEGRAPH_DEVICE`, else a GPU if one works."""
+    if _chosen_default is not None:
+        return _chosen_default
+    if named := os.environ.get("TAPEGRAPH_DEVICE"):
+        try:
+            return resolve(named)
+        except (ValueError, RuntimeError) as error:
+            raise type(error)(f"TAPEGRAPH_DEVICE: {error}") from None
+    return CPU if gpu_problem() else resolve("cuda")
+
+
+def set_default_device(device: str | None) -> None:
+    """Choose where new tensors go, for the whole process. None restores the automatic choice."""
+    global _chosen_default
+    _chosen_default = None if device is None else resolve(device)
+
+
+def is_gpu_array(value: object) -> bool:
+    cupy = sys.modules.get("cupy")
+    return cupy is not None and isinstance(value, cupy.ndarray)
+
+
+def is_array(value: object) -> bool:
+    return isinstance(value, np.ndarray) or is_gpu_array(value)
+
+
+def device_of(array: Array) -> str:
+    return CPU if isinstance(array, np.ndarray | np.generic) else f"cuda:{array.device.id}"
+
+
+def xp_of(array: Array) -> Any:
+    """The module, NumPy or CuPy, that `array` belongs to."""
+    return np if isinstance(array, np.ndarray | np.generic) else sys.modules["cupy"]
+
+
+def xp_on(device: str) -> Any:
+    return np if device == CPU else sys.modules["cupy"]
+
+
+def is_current(device: str) -> bool:
+    """Whether new arrays and launches go to `device` without `use`."""
+    return device == CPU or gpu_count() == 1 or device == resolve("cuda")
+
+
+def use(device: str) -> contextlib.AbstractContextManager[Any]:
+    """A context in which new arrays and launches go to `device`."""
+    if is_current(device):
+        return contextlib.nullcontext()
+    context: contextlib.AbstractContextManager[Any] = xp_on(device).cuda.Device(int(device[5:]))
+    return context
+
+
+def to_host(array: Array) -> np.ndarray[Any, Any]:
+    """`array` as a NumPy array, copied only from a GPU. Raises what the GPU's checks have found."""
+    if pending_checks and (check := pending_checks.pop(device_of(array), None)):
+        check()
+    host: np.ndarray[Any, Any] = array if isinstance(array, np.ndarray) else array.get()
+    return host
+
+
+def to_device(array: Array, device: str) -> Array:
+    """`array` on `device`, copied only if it is elsewhere."""
+    if device_of(array) == device:
+        return array
+    if device == CPU:
+        return to_host(array)
+    with use(device):
+        return xp_on(device).array(array, order="C")
+
+
+def packed(array: Array) -> Array:
+    """`array` in row-major order, copied only if it is not. A 0-d array stays 0-d."""
+    return array if array.flags.c_contiguous else array.copy(order="C")
+
+
+def owner_of(array: Array) -> object:
+    """The array that owns the memory which `array` views."""
+    owner = link = array
+    while (link := getattr(link, "base", None)) is not None:
+        if is_array(link):  # stride tricks put other objects into the chain
+            owner = link
+    return owner
+
+
+def write(target: Array, values: Array) -> None:
+    """`target[...] = values`, which is also right when the two overlap."""
+    require_writable(target)
+    with use(device_of(target)):
+        if is_gpu_array(values) and xp_of(values).may_share_memory(target, values):
+            values = values.copy()
+        target[...] = values
+
+
+def require_writable(array: Array) -> None:
+    repeats = array.size and any(s == 0 and n > 1 for s, n in zip(array.strides, array.shape, strict=True))
+    if repeats or not getattr(array.flags, "writeable", True):
+        raise ValueError("cannot write to a read-only or broadcast array; write to a copy")

@@ -1,0 +1,51 @@
+"""Elementwise functions by name, with the same result dtype on both devices."""
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tapegraph.kernels import dtypes
+from tapegraph.kernels.devices import CPU, Array, xp_on
+from tapegraph.kernels.dtypes import DType
+
+_SPECIAL = {"expit", "erf"}
+_functions: dict[tuple[str, str], Callable[..., Array]] = {}
+
+
+def function(name: str, device: str) -> Callable[..., Array]:
+    """NumPy's or SciPy's function of that name, or CuPy's version of it."""
+    try:
+        return _functions[name, device]
+    except KeyError:
+        module = xp_on(device)
+        if name in _SPECIAL:
+            module = importlib.import_module("scipy.special" if device == CPU else "cupyx.scipy.special")
+        return _functions.setdefault((name, device), getattr(module, name))
+
+
+def cast(array: Array, dtype: DType) -> Array:
+    return array if array.dtype == dtype else array.astype(dtype)
+
+
+def widen(array: Array) -> Array:
+    """`array` in the dtype that its arithmetic is done in."""
+    return array.astype(np.float32) if array.dtype in dtypes.HALVES else array
+
+
+def evaluate(name: str, device: str, dtype: DType, operands: list[Any]) -> Array:
+    """A function of arrays and Python numbers, all taken as `dtype`."""
+    work = dtypes.accumulator(dtype)
+    number = float if dtype in dtypes.FLOATS else bool if dtype == dtypes.bool_ else int
+    result = function(name, device)(
+        *[number(each) if isinstance(each, int | float) else cast(each, work) for each in operands]
+    )
+    return result if result.dtype == dtypes.bool_ or dtype not in dtypes.FLOATS else cast(result, dtype)
+
+
+def keep(x: Array, mask: Array) -> Array:
+    """`x` where `mask` holds and 0 elsewhere, also where x is infinite or NaN."""
+    if isinstance(x, np.ndarray):  # several times faster than `where`, which branches on each element
+        return np.asarray(x.view(f"u{x.itemsize}") * mask).view(x.dtype)
+    return cast(function("where", "cuda")(mask, widen(x), dtypes.accumulator(x.dtype).type(0)), x.dtype)

@@ -1,0 +1,85 @@
+"""Reads a kernel's parameters from its CUDA source, so that nobody has to state them twice."""
+
+import re
+from dataclasses import dataclass
+
+import numpy as np
+
+from tapegraph.kernels.dtypes import DType, bfloat16
+
+C_NAMES: dict[DType, str] = {
+    np.dtype(dtype): name
+    for dtype, name in [
+        ("bool", "bool"),
+        ("int8", "signed char"),
+        ("uint8", "unsigned char"),
+        ("int16", "short"),
+        ("uint16", "unsigned short"),
+        ("int32", "int"),
+        ("uint32", "unsigned int"),
+        ("int64", "long long"),
+        ("uint64", "unsigned long long"),
+        ("float16", "tg::float16"),
+        (bfloat16.name, "tg::bfloat16"),
+        ("float32", "float"),
+        ("float64", "double"),
+    ]
+}
+C_TYPES = {name: dtype for dtype, name in C_NAMES.items()} | {
+    "unsigned": np.dtype("uint32"),
+    "size_t": np.dtype("uint64"),
+    "long": np.dtype("long"),
+    "unsigned long": np.dtype("ulong"),
+}
+
+_COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
+_BOUNDS = re.compile(r"__launch_bounds__\s*\([^)]*\)")
+_KERNEL = re.compile(r"(?:template\s*<([^<>]*)>\s*)?__global__\s+void\s+(\w+)\s*\(([^()]*)\)")
+_DECLARATION = re.compile(r"(.*[\s*])(\w+)", re.DOTALL)
+_QUALIFIER = re.compile(r"\b(?:const|volatile|__restrict__|__restrict)\b|\*")
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    type: str  # without qualifiers or the star
+    is_array: bool
+    is_output: bool
+
+
+@dataclass(frozen=True)
+class Signature:
+    name: str
+    template: tuple[Parameter, ...]  # of type "typename", or of an integer type or bool
+    parameters: tuple[Parameter, ...]
+
+
+def parse(source: str, name: str | None) -> Signature:
+    """The signature of the `__global__` function called `name`, or of the only one."""
+    code = _BOUNDS.sub(" ", _COMMENT.sub(" ", source))
+    kernels = {match[2]: match for match in _KERNEL.finditer(code)}
+    if not kernels:
+        raise ValueError("Kernel: expected a `__global__ void` function in the source, found none")
+    if name is None and len(kernels) == 1:
+        (name,) = kernels
+    if name not in kernels:
+        raise ValueError(f"Kernel: expected `name` to be one of {list(kernels)}, got {name!r}")
+    match = kernels[name]
+    return Signature(match[2], _parameters(match[1] or ""), _parameters(match[3]))
+
+
+def _parameters(text: str) -> tuple[Parameter, ...]:
+    return tuple(_parameter(part.strip()) for part in text.split(",") if part.strip())
+
+
+def _parameter(text: str) -> Parameter:
+    match = _DECLARATION.fullmatch(text)
+    if match is None or text.count("*") > 1 or set(text) & set("&=["):
+        raise ValueError(
+            f"Kernel: expected a parameter like `const T* x`, `T* y` or `float a`, got `{text}`"
+        )
+    declared, name = match.groups()
+    base = " ".join(_QUALIFIER.sub(" ", declared).split())
+    is_array = "*" in declared
+    is_output = is_array and "const" not in declared.partition("*")[0].split()
+    return Parameter(name, "typename" if base == "class" else base, is_array, is_output)
