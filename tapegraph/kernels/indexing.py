@@ -50,6 +50,7 @@ class Selection:
             else:
                 raise IndexError(bounds.INDEX.format(index=item, length=shape[axis]))
             axis += width
+        self.ndim = sum(not isinstance(item, int) for item in self._basic)  # of what it selects
         if arrays:
             try:
                 self._arrays = list(devices.xp_on(device).broadcast_arrays(*self._arrays))
@@ -59,6 +60,7 @@ class Selection:
             # The picked axes stay in place if their indices are neighbours, and otherwise come first.
             start = self._axes[0] if picking[-1] - picking[0] < len(picking) else 0
             self._result_axes = tuple(range(start, start + self._arrays[0].ndim))
+            self.ndim += len(self._result_axes) - len(self._axes)
 
     def _pick(self, item: Any, lengths: Shape, device: str) -> None:
         item = np.asarray(item) if isinstance(item, int) else item

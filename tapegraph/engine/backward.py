@@ -1,0 +1,177 @@
+"""The backward pass: runs a tape last to first."""
+
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+
+from tapegraph.engine import writes
+from tapegraph.engine.create import as_tensor
+from tapegraph.engine.op import Result, op
+from tapegraph.engine.record import Input, Place, Record
+from tapegraph.engine.state import local, recording_on
+from tapegraph.engine.tensor import Tensor
+from tapegraph.kernels import devices
+
+
+def backpropagate(
+    tape: list[Record], gradients: dict[int, Tensor], retain: bool, wanted: Collection[int] | None = None
+) -> dict[int, Tensor]:
+    """Carry `gradients`, by key, back to the tensors that the tape did not make, and to `wanted`.
+
+    With `wanted`, only the records that lead to one of those keys run. The closures' own ops go on
+    whatever graphs are open.
+    """
+    useful = None if wanted is None else _dependents(tape, wanted)
+    is_recorded = bool(local.state.graphs)
+    for record in reversed(tape):  # which does not visit records that are appended meanwhile
+        incoming: list[Tensor | None] = []
+        is_reached = False
+        for key, _, _ in record._outputs:
+            gy = gradients.get(key) if wanted and key in wanted else gradients.pop(key, None)
+            incoming.append(gy)
+            if gy is not None:
+                is_reached = True
+        if not is_reached:
+            continue
+        inputs = record._inputs
+        if useful is not None:
+            inputs = [each for each in inputs if each[-1] and each[0] in useful]
+            if not inputs:
+                continue
+        if record.backward is None:
+            raise RuntimeError(
+                f"backward reached {record}, which an earlier backward pass released. "
+                "Pass retain_graph=True to that one, or record a new graph"
+            )
+        if record._clock != writes.clock:
+            _require_unwritten(record)
+        if is_recorded and not record._higher_order:
+            outgoing = _run_first_order(record, inputs, incoming)
+        else:
+            outgoing = _run(record, inputs, incoming)
+        if not retain:
+            record.backward = None
+        for key, gx in outgoing:
+            gradients[key] = gradients[key] + gx if key in gradients else gx
+    return gradients
+
+
+def _dependents(tape: list[Record], keys: Collection[int]) -> set[int]:
+    found = set(keys)
+    for record in tape:
+        if any(each[0] in found for each in record._inputs):
+            found.update(each[0] for each in record._outputs)
+    return found
+
+
+def _require_unwritten(record: Record) -> None:
+    if (array := writes.find_written(record.backward, record._clock)) is not None:
+        raise RuntimeError(
+            f"the backward of {record} needs a tensor of shape {array.shape} that has been written in place "
+            "since. Run backward before the write (an optimizer's step is one), or write to a copy"
+        )
+
+
+def _run(record: Record, inputs: list[Input], incoming: list[Tensor | None]) -> list[tuple[int, Tensor]]:
+    """The gradient of each needed input, by key, fitted to that input."""
+    backward: Any = record.backward
+    before = writes.clock
+    outgoing = []
+    try:
+        is_split = type(backward) is tuple
+        given = list(backward) if is_split else _by_position(backward(*incoming), record)
+        done = -1
+        for key, shape, dtype, device, _, place, is_needed in inputs:
+            if not is_needed:
+                continue
+            position = place if isinstance(place, int) else place[0]
+            if position >= len(given):
+                raise RuntimeError(
+                    f"the backward of {record.op} gives no gradient for its tracked argument {position}. "
+                    "Give None for it if it has none, or pass its detach()"
+                )
+            if is_split and position != done and given[position] is not None:
+                given[position], done = given[position](*incoming), position
+            gx = given[position] if position is place else _inside(given[position], place, record)
+            if gx is None:
+                continue
+            if not (type(gx) is Tensor and gx._data.shape == shape and gx._data.dtype == dtype and gx._device == device):
+                gx = _fit(gx, shape, device, record).astype(dtype)
+            outgoing.append((key, gx))
+    except Exception as error:
+        error.add_note(f"in the backward of {record}")
+        raise
+    if writes.clock != before and writes.find_written(incoming, before) is not None:
+        raise RuntimeError(
+            f"the backward of {record} wrote into its incoming gradient, which other ops may share. "
+            "Use gy = gy * a instead of gy *= a"
+        )
+    return outgoing
+
+
+def _by_position(returned: Any, record: Record) -> Any:
+    if returned is None:
+        return [None] * (1 + max(each[5] if isinstance(each[5], int) else each[5][0] for each in record._inputs))
+    if type(returned) is Tensor or not isinstance(returned, tuple | list):
+        return (returned,)
+    first: Place = record._inputs[0][5]
+    takes_list_first = isinstance(first, tuple) and first[0] == 0
+    if takes_list_first and returned and returned[0] is not None and not isinstance(returned[0], tuple | list):
+        return (returned,)  # the gradients of that list's members, not of the parameters
+    return (returned,) if takes_list_first and isinstance(returned, list) and returned[:1] == [None] else returned
+
+
+def _inside(gradients: Any, place: Any, record: Record) -> Any:
+    for index in place[1:]:
+        if gradients is None:
+            break
+        if not isinstance(gradients, tuple | list) or index >= len(gradients):
+            raise TypeError(
+                f"the backward of {record.op} must give a list with a gradient for each member of argument {place[0]}"
+            )
+        gradients = gradients[index]
+    return gradients
+
+
+def _fit(gradient: Any, shape: devices.Shape, device: str, record: Record) -> Tensor:
+    """Sum a broadcast gradient back to its input's shape."""
+    if isinstance(gradient, tuple | list) or not (isinstance(gradient, Tensor) or np.isscalar(gradient) or devices.is_array(gradient)):
+        raise TypeError(f"the backward of {record.op} must give tensors or None, got {type(gradient).__name__}")
+    gx = as_tensor(gradient, device)
+    extra = gx.ndim - len(shape)
+    if extra < 0 or any(n not in (1, got) for n, got in zip(shape, gx.shape[extra:], strict=True)):
+        raise ValueError(f"the backward of {record.op} gave a gradient of shape {gx.shape} for an input of shape {shape}")
+    if gx.shape == shape:
+        return gx
+    axes = (*range(extra), *(extra + axis for axis, n in enumerate(shape) if n != gx.shape[extra + axis]))
+    return gx.sum(axes).reshape(shape)
+
+
+def _run_first_order(record: Record, inputs: list[Input], incoming: list[Tensor | None]) -> list[tuple[int, Tensor]]:
+    """Gradients that raise if, and only if, their own gradient is ever needed."""
+    with recording_on(()):
+        outgoing = _run(record, inputs, incoming)
+    # They depend on the incoming gradients and on the op's inputs, for which its outputs can stand.
+    sources = [(gy._key, gy._kind) for gy in incoming if gy is not None]
+    sources += [(key, record._kind) for key, _, _ in record._outputs]
+    return [
+        (key, _first_order_gradient([_stand_in(gx, *source) for source in sources], gx.detach(), str(record)))
+        for key, gx in outgoing
+    ]
+
+
+def _stand_in(like: Tensor, key: int, kind: int) -> Tensor:
+    x = like.detach()
+    x._key, x._kind = key, kind
+    return x
+
+
+@op(higher_order=True)
+def _first_order_gradient(sources: list[Tensor], gradient: Tensor, origin: str) -> Result:
+    def refuse(_: Tensor) -> None:
+        raise RuntimeError(
+            f"{origin} has no second derivative. Write its backward in ops and use @tg.op(higher_order=True)"
+        )
+
+    return gradient.detach(), refuse

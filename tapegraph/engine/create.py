@@ -1,0 +1,143 @@
+"""Turning arrays, lists and numbers into tensors."""
+
+from typing import Any
+
+import numpy as np
+
+from tapegraph.engine.errors import named
+from tapegraph.engine.state import local
+from tapegraph.engine.tensor import Operand, Tensor
+from tapegraph.kernels import devices, dtypes
+from tapegraph.kernels.devices import CPU, Array
+from tapegraph.kernels.dtypes import DTypeLike
+
+_NEW_LEAF = "Use x.copy(), x.astype() or x.to() to keep it, or x.detach() for the values alone"
+
+
+@named
+def tensor(
+    data: Operand,
+    dtype: DTypeLike = None,
+    device: str | None = None,
+    requires_grad: bool = False,
+    name: str | None = None,
+) -> Tensor:
+    """A copy of `data` on `device`. Arrays keep their dtype, and Python floats become float32.
+
+    >>> tensor([1.0, 2.0], device="cpu")
+    Tensor([1., 2.], dtype=float32)
+    """
+    device = devices.resolve(device)
+    array = data._untracked("making a new tensor", _NEW_LEAF) if isinstance(data, Tensor) else data
+    dtype = None if dtype is None else dtypes.resolve(dtype)
+    if not devices.is_array(array):
+        array = _from_python(array, dtype)
+    own = _checked_dtype(array)
+    dtype = own if dtype is None else dtype
+    with devices.use(devices.device_of(array)):
+        moves = devices.device_of(array) != device
+        array = array.astype(dtype, order="C", copy=not moves)
+    x = Tensor(devices.to_device(array, device))
+    x.requires_grad, x.name = requires_grad, name
+    return x
+
+
+@named
+def asarray(array: Operand, requires_grad: bool = False) -> Tensor:
+    """A tensor that shares the memory of `array`, on its device. Lists and numbers go to `tensor`."""
+    if isinstance(array, Tensor):
+        if array.requires_grad or not requires_grad:
+            return array
+        array = array.data
+    if isinstance(array, np.generic):
+        array = np.asarray(array)
+    if not devices.is_array(array):
+        return tensor(array, requires_grad=requires_grad)
+    x = Tensor(_native(array))
+    if requires_grad:
+        x.requires_grad = True
+    return x
+
+
+@named
+def from_dlpack(x: Any) -> Tensor:
+    """A tensor that shares the memory of another library's array, on its device."""
+    if not hasattr(x, "__dlpack__"):
+        raise TypeError(f"expected an array with a __dlpack__ method, got {type(x).__name__}")
+    if isinstance(x, Tensor):
+        return Tensor(x._untracked("exporting by DLPack", _NEW_LEAF))
+    kind, number = x.__dlpack_device__()
+    on_host = kind in (1, 3)  # DLPack's codes for ordinary and for pinned memory
+    device = CPU if on_host else devices.resolve(f"cuda:{number}")
+    with devices.use(device):
+        return asarray(devices.xp_on(device).from_dlpack(x))
+
+
+def as_tensor(value: Operand, device: str | None = None) -> Tensor:
+    """An operand as a tensor, to be used with tensors on `device`. Only host data follows them there."""
+    if isinstance(value, Tensor):
+        x = value
+    elif not devices.is_array(value):
+        return tensor(value, device=CPU if device is None and isinstance(value, np.generic) else device)
+    elif device not in (None, CPU) and isinstance(value, np.ndarray):
+        return tensor(value, device=device)
+    elif local.state.graphs:  # a closure may keep it, and nothing would see the caller change it
+        x = tensor(value, device=devices.device_of(value))
+    else:
+        x = Tensor(_native(value))
+    if device is not None and x._device != device:
+        raise mixed_devices(device, x._device)
+    return x
+
+
+def device_among(values: Any) -> str | None:
+    """The device that an op on `values` runs on: a tensor's, else a GPU array's, else a host array's."""
+    device = None
+    for value in values:
+        if isinstance(value, Tensor):
+            return value._device
+        if device in (None, CPU) and devices.is_array(value):
+            device = devices.device_of(value)
+    return device
+
+
+def mixed_devices(first: str, second: str) -> ValueError:
+    return ValueError(f"expected operands on one device, got {first} and {second}; move one with .to(device)")
+
+
+def _checked_dtype(array: Array) -> dtypes.DType:
+    if type(array).__name__ == "MaskedArray":
+        raise TypeError("a masked array would lose its mask; pass array.filled(value)")
+    return dtypes.resolve(array.dtype)
+
+
+def _native(array: Array) -> Array:
+    dtype = _checked_dtype(array)
+    return array if array.dtype == dtype else array.astype(dtype)
+
+
+def _from_python(data: Any, dtype: dtypes.DType | None) -> Array:
+    array = np.asarray(_on_host(data))
+    if array.dtype.kind in "OSU":
+        raise TypeError(f"expected numbers, an array or a tensor, got {data!r:.80}")
+    if dtype in dtypes.INTEGERS and array.dtype.kind == "i":
+        return np.asarray(_on_host(data), dtype)  # refuses a number that does not fit
+    if dtype is None and array.dtype == np.float64 and not _holds_float64(data):
+        return array.astype(np.float32)
+    return array
+
+
+def _on_host(data: Any) -> Any:
+    """Nested lists with NumPy arrays in place of the tensors and GPU arrays in them."""
+    if isinstance(data, list | tuple):
+        return data if set(map(type, data)) <= {float, int} else [_on_host(each) for each in data]
+    if devices.is_gpu_array(data):
+        return devices.to_host(data)
+    return np.asarray(data) if isinstance(data, Tensor) else data
+
+
+def _holds_float64(data: Any) -> bool:
+    """Whether float64 came from an array in `data`, and not just from Python's floats."""
+    if isinstance(data, list | tuple):
+        return not set(map(type, data)) <= {float, int} and any(map(_holds_float64, data))
+    return type(data) not in (float, int, bool) and getattr(data, "dtype", np.float64) == np.float64

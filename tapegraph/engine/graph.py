@@ -1,0 +1,165 @@
+"""`Graph`: records ops, and differentiates what it recorded."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from collections.abc import Iterable
+from typing import Self
+
+import tapegraph as tg
+from tapegraph.engine.backward import backpropagate
+from tapegraph.engine.create import as_tensor
+from tapegraph.engine.op import Result, op
+from tapegraph.engine.record import Record
+from tapegraph.engine.state import local, recording_on
+from tapegraph.engine.tensor import EDITED, LEAF, Operand, Tensor
+
+
+class Graph:
+    """Inside `with`, records the ops that depend on a tensor requiring a gradient.
+
+    >>> import tapegraph as tg
+    >>> x = tg.tensor([1.0, 2.0], requires_grad=True)
+    >>> with tg.Graph() as g:
+    ...     y = (x * x).sum()
+    >>> g.backward(y)
+    >>> x.grad.tolist(), [record.op for record in g.tape]
+    ([2.0, 4.0], ['multiply', 'sum'])
+    """
+
+    def __init__(self) -> None:
+        self.tape: list[Record] = []
+        self._keys: set[int] = set()  # of the float tensors made by its records
+        self._leaves: dict[int, weakref.ref[Tensor]] = {}
+        self._tracks_leaves = True  # a function transform's graph tracks only that function's arguments
+        self._transforms_around: list[set[int]] = []
+        self._was_entered = False
+
+    def __enter__(self) -> Self:
+        if self._was_entered:
+            raise RuntimeError("a Graph can be entered only once; make a new one for each step")
+        self._was_entered = True
+        state = local.state
+        if self._tracks_leaves:
+            self._transforms_around = [graph._keys for graph in state.graphs if not graph._tracks_leaves]
+        state.graphs += (self,)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        state = local.state
+        state.graphs = tuple(graph for graph in state.graphs if graph is not self)
+
+    def backward(self, y: Tensor, grad: Operand | None = None, retain_graph: bool = False) -> None:
+        """Add the gradient of `y` into `.grad` of the leaves. `grad` weights a `y` that is not a scalar.
+
+        Each closure is released once it has run, unless `retain_graph`. If this raises, no `.grad` changes.
+        """
+        with recording_on(()):
+            gradients = backpropagate(self.tape, self._seed("backward", y, grad), retain_graph)
+            totals = []
+            while gradients:
+                key, gradient = gradients.popitem()
+                if key not in self._leaves:
+                    user = next(r for r in self.tape if any(each[0] == key for each in r._inputs))
+                    raise RuntimeError(
+                        f"backward reached another graph's result, of shape {gradient.shape}, used by {user}. "
+                        "Use its detach() to treat it as a constant, or compute it in this graph"
+                    )
+                leaf = self._leaves[key]()
+                if leaf is None or leaf._kind != LEAF:
+                    continue
+                if gradient.dtype != leaf.dtype or gradient.device != leaf.device:  # it was moved since
+                    gradient = gradient.to(leaf.device).astype(leaf.dtype)
+                totals.append((leaf, gradient.copy() if leaf._grad is None else leaf._grad + gradient))
+        for leaf, total in totals:
+            leaf._grad = total
+
+    def grad(
+        self,
+        y: Tensor,
+        inputs: Tensor | Iterable[Tensor],
+        grad: Operand | None = None,
+        retain_graph: bool | None = None,
+        create_graph: bool = False,
+    ) -> tuple[Tensor, ...]:
+        """The gradient of `y` for each of `inputs`, through the ops that this graph recorded.
+
+        `.grad` is left alone. `create_graph` records the backward pass, on this graph and on the open
+        ones, so that the results can be differentiated again; `retain_graph` defaults to it.
+        """
+        inputs = [inputs] if isinstance(inputs, Tensor) else list(inputs)
+        for position, x in enumerate(inputs):
+            if not isinstance(x, Tensor):
+                raise TypeError(f"grad: expected tensors as inputs, got {type(x).__name__}")
+            if not self._tracks(x):
+                raise RuntimeError(
+                    f"grad: input {position}, of shape {x.shape}, needs no gradient, so nothing was recorded "
+                    "for it. Set requires_grad=True before the `with`"
+                )
+        graphs = local.state.graphs
+        with recording_on((graphs if self in graphs else (*graphs, self)) if create_graph else ()):
+            retain = create_graph if retain_graph is None else retain_graph
+            gradients = backpropagate(self.tape, self._seed("grad", y, grad), retain, {x._key for x in inputs})
+            return tuple(_gradient(gradients.get(x._key), x) for x in inputs)
+
+    def to_dot(self) -> str:
+        """The graph as Graphviz DOT text."""
+        return tg.viz.dot.to_dot(self)
+
+    def draw(self, path: str | os.PathLike[str]) -> None:
+        """Write a picture of the graph. The suffix picks the format: .svg, .png, .pdf, .dot and others."""
+        tg.viz.render.draw(self.to_dot(), path)
+
+    def summary(self) -> str:
+        """A text table of the recorded ops."""
+        return tg.viz.table.summary(self)
+
+    def _repr_svg_(self) -> str | None:
+        return tg.viz.render.inline_svg(self.to_dot())
+
+    def __repr__(self) -> str:
+        return f"<Graph of {len(self.tape)} op{'s' * (len(self.tape) != 1)}>"
+
+    def _tracks(self, x: Tensor) -> bool:
+        if (x._kind and self._tracks_leaves) or x._key in self._keys:
+            return True
+        return bool(self._transforms_around) and any(x._key in keys for keys in self._transforms_around)
+
+    def _add_leaf(self, x: Tensor) -> None:
+        self._leaves[x._key] = weakref.ref(x)
+
+    def _seed(self, method: str, y: Tensor, grad: Operand | None) -> dict[int, Tensor]:
+        if not isinstance(y, Tensor):
+            raise TypeError(f"{method}: expected a tensor to differentiate, got {type(y).__name__}")
+        if y._key not in self._keys:
+            raise RuntimeError(
+                f"{method}: this graph did not record that tensor. It must be a float computed inside the "
+                "`with`, outside no_grad, from a tensor with requires_grad=True"
+            )
+        if y._kind == EDITED:
+            raise RuntimeError(
+                f"{method}: that tensor was written in place while nothing recorded, so the gradient would "
+                "be that of its old value. Move the update inside the `with`"
+            )
+        if grad is None and y.size != 1:
+            raise RuntimeError(
+                f"{method}: expected a scalar, got shape {y.shape}. Reduce it, say with sum(), or pass grad="
+            )
+        return {y._key: seed_for(y, grad, method)}
+
+
+def seed_for(y: Tensor, grad: Operand | None, method: str) -> Tensor:
+    """The gradient that a backward pass from `y` starts with."""
+    if grad is None:
+        return tg.ones_like(y)
+    seed = as_tensor(grad if hasattr(grad, "dtype") else tg.tensor(grad, y.dtype, y.device), y.device)
+    if seed.shape != y.shape:
+        raise ValueError(f"{method}: expected an incoming gradient of shape {y.shape}, got {seed.shape}")
+    return seed.astype(y.dtype)
+
+
+@op(higher_order=True)
+def _gradient(value: Tensor | None, x: Tensor) -> Result:
+    """The gradient for `x` in memory of its own. It is recorded even if it is constant."""
+    return tg.zeros_like(x) if value is None else value.copy(), (lambda gy: gy, None)

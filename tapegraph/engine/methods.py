@@ -1,0 +1,314 @@
+"""A tensor's operators and array methods. Each is a call to the op of the same name."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+import tapegraph as tg
+from tapegraph.kernels import devices, dtypes
+
+if TYPE_CHECKING:
+    from tapegraph.engine.tensor import Operand, Tensor
+    from tapegraph.kernels.devices import Array, Shape
+    from tapegraph.kernels.dtypes import DTypeLike
+    from tapegraph.ops.checks import Axes
+    from tapegraph.ops.indexing import At
+
+
+class ArrayMethods:
+    __slots__ = ()
+    __array_ufunc__ = None  # makes `array + tensor` call `__radd__`
+    __hash__ = object.__hash__
+
+    if TYPE_CHECKING:
+        _data: Array
+
+        def item(self) -> Any: ...
+        def numpy(self) -> np.ndarray[Any, Any]: ...
+        def _update(self, op: Callable[[Operand, Operand], Tensor], other: Operand) -> Tensor: ...
+
+    @property
+    def ndim(self) -> int:
+        return len(self._data.shape)
+
+    @property
+    def size(self) -> int:
+        return int(self._data.size)
+
+    @property
+    def itemsize(self) -> int:
+        return int(self._data.itemsize)
+
+    @property
+    def nbytes(self) -> int:
+        return int(self._data.nbytes)
+
+    @property
+    def strides(self) -> Shape:
+        return tuple(self._data.strides)
+
+    @property
+    def T(self) -> Tensor:
+        return tg.transpose(self)
+
+    @property
+    def mT(self) -> Tensor:
+        return tg.swapaxes(self, -1, -2)
+
+    @property
+    def at(self) -> At:
+        """`x.at[index].set(v)` and `.add(v)` give a changed copy, and are differentiable."""
+        return tg.ops.indexing.At(self)
+
+    def is_contiguous(self) -> bool:
+        return bool(self._data.flags.c_contiguous)
+
+    def tolist(self) -> Any:
+        return self.numpy().tolist()
+
+    def __len__(self) -> int:
+        if self.ndim == 0:
+            raise TypeError("a 0-d tensor has no length and cannot be iterated over")
+        return len(self._data)
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __contains__(self, value: Operand) -> bool:
+        return bool(tg.equal(self, value).any())
+
+    def __bool__(self) -> bool:
+        if self.size != 1:
+            raise ValueError(f"a tensor of shape {self._data.shape} is neither true nor false; use any or all")
+        return bool(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __index__(self) -> int:
+        if self.ndim or self._data.dtype not in dtypes.INTEGERS:
+            raise TypeError(f"expected an integer, got a {self._data.dtype} tensor of shape {self._data.shape}")
+        return int(self.item())
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else str(self)
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return tg.ops.indexing.index(self, index)
+
+    def __eq__(self, other: object) -> Tensor:  # type: ignore[override]
+        return tg.equal(self, other) if _is_operand(other) else NotImplemented
+
+    def __ne__(self, other: object) -> Tensor:  # type: ignore[override]
+        return tg.not_equal(self, other) if _is_operand(other) else NotImplemented
+
+    def __lt__(self, other: Operand) -> Tensor:
+        return tg.less(self, other)
+
+    def __le__(self, other: Operand) -> Tensor:
+        return tg.less_equal(self, other)
+
+    def __gt__(self, other: Operand) -> Tensor:
+        return tg.greater(self, other)
+
+    def __ge__(self, other: Operand) -> Tensor:
+        return tg.greater_equal(self, other)
+
+    def __neg__(self) -> Tensor:
+        return tg.negative(self)
+
+    def __pos__(self) -> Tensor:
+        return tg.copy(self)
+
+    def __abs__(self) -> Tensor:
+        return tg.abs(self)
+
+    def __invert__(self) -> Tensor:
+        return tg.invert(self)
+
+    def __add__(self, other: Operand) -> Tensor:
+        return tg.add(self, other)
+
+    def __radd__(self, other: Operand) -> Tensor:
+        return tg.add(other, self)
+
+    def __iadd__(self, other: Operand) -> Tensor:
+        return self._update(tg.add, other)
+
+    def __sub__(self, other: Operand) -> Tensor:
+        return tg.subtract(self, other)
+
+    def __rsub__(self, other: Operand) -> Tensor:
+        return tg.subtract(other, self)
+
+    def __isub__(self, other: Operand) -> Tensor:
+        return self._update(tg.subtract, other)
+
+    def __mul__(self, other: Operand) -> Tensor:
+        return tg.multiply(self, other)
+
+    def __rmul__(self, other: Operand) -> Tensor:
+        return tg.multiply(other, self)
+
+    def __imul__(self, other: Operand) -> Tensor:
+        return self._update(tg.multiply, other)
+
+    def __truediv__(self, other: Operand) -> Tensor:
+        return tg.divide(self, other)
+
+    def __rtruediv__(self, other: Operand) -> Tensor:
+        return tg.divide(other, self)
+
+    def __itruediv__(self, other: Operand) -> Tensor:
+        return self._update(tg.divide, other)
+
+    def __floordiv__(self, other: Operand) -> Tensor:
+        return tg.floor_divide(self, other)
+
+    def __rfloordiv__(self, other: Operand) -> Tensor:
+        return tg.floor_divide(other, self)
+
+    def __ifloordiv__(self, other: Operand) -> Tensor:
+        return self._update(tg.floor_divide, other)
+
+    def __mod__(self, other: Operand) -> Tensor:
+        return tg.remainder(self, other)
+
+    def __rmod__(self, other: Operand) -> Tensor:
+        return tg.remainder(other, self)
+
+    def __imod__(self, other: Operand) -> Tensor:
+        return self._update(tg.remainder, other)
+
+    def __pow__(self, other: Operand) -> Tensor:
+        return tg.power(self, other)
+
+    def __rpow__(self, other: Operand) -> Tensor:
+        return tg.power(other, self)
+
+    def __ipow__(self, other: Operand) -> Tensor:
+        return self._update(tg.power, other)
+
+    def __matmul__(self, other: Operand) -> Tensor:
+        return tg.matmul(self, other)
+
+    def __rmatmul__(self, other: Operand) -> Tensor:
+        return tg.matmul(other, self)
+
+    def __imatmul__(self, other: Operand) -> Tensor:
+        return self._update(tg.matmul, other)
+
+    def __and__(self, other: Operand) -> Tensor:
+        return tg.bitwise_and(self, other)
+
+    def __rand__(self, other: Operand) -> Tensor:
+        return tg.bitwise_and(other, self)
+
+    def __iand__(self, other: Operand) -> Tensor:
+        return self._update(tg.bitwise_and, other)
+
+    def __or__(self, other: Operand) -> Tensor:
+        return tg.bitwise_or(self, other)
+
+    def __ror__(self, other: Operand) -> Tensor:
+        return tg.bitwise_or(other, self)
+
+    def __ior__(self, other: Operand) -> Tensor:
+        return self._update(tg.bitwise_or, other)
+
+    def __xor__(self, other: Operand) -> Tensor:
+        return tg.bitwise_xor(self, other)
+
+    def __rxor__(self, other: Operand) -> Tensor:
+        return tg.bitwise_xor(other, self)
+
+    def __ixor__(self, other: Operand) -> Tensor:
+        return self._update(tg.bitwise_xor, other)
+
+    def to(self, device: str) -> Tensor:
+        return tg.to(self, device)
+
+    def astype(self, dtype: DTypeLike) -> Tensor:
+        return tg.astype(self, dtype)
+
+    def copy(self) -> Tensor:
+        return tg.copy(self)
+
+    def as_contiguous(self) -> Tensor:
+        return tg.as_contiguous(self)
+
+    def ravel(self) -> Tensor:
+        return tg.ravel(self)
+
+    def flatten(self, start_axis: int = 0, end_axis: int = -1) -> Tensor:
+        return tg.flatten(self, start_axis, end_axis)
+
+    def view(self, *shape: int | Shape) -> Tensor:
+        return tg.view(self, *shape)
+
+    def reshape(self, *shape: int | Shape) -> Tensor:
+        return tg.reshape(self, tg.ops.checks.unpack(shape))
+
+    def permute(self, *axes: int | Shape) -> Tensor:
+        return tg.permute(self, *axes)
+
+    def transpose(self, *axes: int | Shape) -> Tensor:
+        return tg.transpose(self, tg.ops.checks.unpack(axes) if axes else None)
+
+    def swapaxes(self, axis1: int, axis2: int) -> Tensor:
+        return tg.swapaxes(self, axis1, axis2)
+
+    def squeeze(self, axis: Axes = None) -> Tensor:
+        return tg.squeeze(self, axis)
+
+    def clip(self, min: Operand | None = None, max: Operand | None = None) -> Tensor:
+        return tg.clip(self, min, max)
+
+    def round(self, decimals: int = 0) -> Tensor:
+        return tg.round(self, decimals)
+
+    def dot(self, other: Operand) -> Tensor:
+        return tg.dot(self, other)
+
+    def cumsum(self, axis: int | None = None) -> Tensor:
+        return tg.cumsum(self, axis)
+
+    def sum(self, axis: Axes = None, dtype: DTypeLike = None, *, keepdims: bool = False) -> Tensor:
+        return tg.sum(self, axis, dtype, keepdims=keepdims)
+
+    def mean(self, axis: Axes = None, dtype: DTypeLike = None, *, keepdims: bool = False) -> Tensor:
+        return tg.mean(self, axis, dtype, keepdims=keepdims)
+
+    def prod(self, axis: Axes = None, dtype: DTypeLike = None, *, keepdims: bool = False) -> Tensor:
+        return tg.prod(self, axis, dtype, keepdims=keepdims)
+
+    def max(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+        return tg.max(self, axis, keepdims=keepdims)
+
+    def min(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+        return tg.min(self, axis, keepdims=keepdims)
+
+    def any(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+        return tg.any(self, axis, keepdims=keepdims)
+
+    def all(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+        return tg.all(self, axis, keepdims=keepdims)
+
+    def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+        return tg.argmax(self, axis, keepdims=keepdims)
+
+    def argmin(self, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+        return tg.argmin(self, axis, keepdims=keepdims)
+
+    def var(self, axis: Axes = None, *, ddof: float = 0, keepdims: bool = False) -> Tensor:
+        return tg.var(self, axis, ddof=ddof, keepdims=keepdims)
+
+    def std(self, axis: Axes = None, *, ddof: float = 0, keepdims: bool = False) -> Tensor:
+        return tg.std(self, axis, ddof=ddof, keepdims=keepdims)
+
+
+def _is_operand(value: object) -> bool:
+    return isinstance(value, ArrayMethods | int | float | list | tuple | np.generic) or devices.is_array(value)

@@ -1,0 +1,80 @@
+"""What each thread is recording on."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tapegraph.engine.graph import Graph
+    from tapegraph.engine.tensor import Tensor
+
+
+class State:
+    __slots__ = ("forward", "graphs", "scope")
+
+    def __init__(self) -> None:
+        self.graphs: tuple[Graph, ...] = ()  # the open graphs, outermost first; none while paused
+        self.scope: tuple[str, ...] = ()
+        # While an op's forward runs: its name, the graphs it paused, its tensor arguments with their
+        # places, and a key newer than every tensor that existed before.
+        self.forward: tuple[str, tuple[Graph, ...], list[tuple[Any, Tensor]], int] | None = None
+
+
+class _Local(threading.local):
+    def __init__(self) -> None:
+        self.state = State()
+
+
+local = _Local()
+
+
+def is_tracked(x: Tensor) -> bool:
+    """Whether an op on `x` would be recorded now."""
+    return any(graph._tracks(x) for graph in local.state.graphs)
+
+
+def require_argument(x: Tensor, state: State) -> None:
+    """Inside an op's forward, refuse a tracked tensor that the op could give no gradient to."""
+    assert state.forward is not None
+    name, graphs, arguments, start = state.forward
+    for _, argument in arguments:
+        if argument is x:
+            return
+    if x._key < start and any(graph._tracks(x) for graph in graphs):
+        raise RuntimeError(
+            f"the forward of {name} uses a tracked tensor of shape {x.shape} that is not one of its "
+            "arguments, so its gradient would be lost. Pass it as an argument, or use its detach()"
+        )
+
+
+@contextlib.contextmanager
+def recording_on(graphs: tuple[Graph, ...]) -> Iterator[None]:
+    state = local.state
+    before, state.graphs = state.graphs, graphs
+    try:
+        yield
+    finally:
+        state.graphs = before
+
+
+@contextlib.contextmanager
+def no_grad() -> Iterator[None]:
+    """Pause the graphs that are open: what is computed here is a constant. Also a decorator."""
+    with recording_on(()):
+        yield
+
+
+@contextlib.contextmanager
+def scope(name: str) -> Iterator[None]:
+    """Group the ops recorded here under `name`. Scopes nest. Also a decorator."""
+    if not isinstance(name, str):
+        raise TypeError(f"scope: expected a string for the name, got {type(name).__name__}")
+    state = local.state
+    before, state.scope = state.scope, (*state.scope, name)
+    try:
+        yield
+    finally:
+        state.scope = before

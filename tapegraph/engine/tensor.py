@@ -1,0 +1,236 @@
+"""`Tensor`: an array that graphs can track."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, Self, TypeAlias
+
+import numpy as np
+
+import tapegraph as tg
+from tapegraph.engine import writes
+from tapegraph.engine.errors import named
+from tapegraph.engine.methods import ArrayMethods
+from tapegraph.engine.state import is_tracked, local, require_argument
+from tapegraph.kernels import bounds, devices, dtypes
+from tapegraph.kernels.devices import CPU, Array, Shape
+from tapegraph.kernels.dtypes import DType
+from tapegraph.kernels.elementwise import cast
+from tapegraph.kernels.indexing import Selection
+
+# Where a tensor's gradient goes: nowhere, to its `.grad`, or on through the record that made it.
+# An EDITED tensor is a result that was then changed in place, so its record no longer describes it.
+CONSTANT, LEAF, RESULT, EDITED = range(4)
+
+# Graphs know tensors by key, and tensors know no graph, so there are no cycles. Keys only grow.
+new_key = itertools.count(1).__next__
+
+
+class Tensor(ArrayMethods):
+    """A NumPy or CuPy array that graphs can track. Make one with `tensor` or `asarray`."""
+
+    __slots__ = ("__weakref__", "_data", "_device", "_grad", "_key", "_kind", "name")
+
+    def __init__(self, data: Array) -> None:
+        if type(data) is np.ndarray:
+            self._device = CPU
+        elif isinstance(data, np.generic | np.ndarray):
+            data, self._device = np.asarray(data), CPU
+        elif devices.is_gpu_array(data):
+            self._device = devices.device_of(data)
+        else:
+            raise TypeError(f"Tensor: expected an array, got {type(data).__name__}; use tg.tensor(data)")
+        self._data: Array = data
+        self._key = new_key()
+        self._kind = CONSTANT
+        self._grad: Tensor | None = None
+        self.name: str | None = None
+
+    @property
+    def data(self) -> Array:
+        """The raw array. Neither reads nor writes through it are seen by any graph."""
+        state = local.state
+        if state.forward is not None:
+            require_argument(self, state)
+        return self._data
+
+    @data.setter
+    def data(self, values: Array) -> None:
+        if values is not self._data:  # `x.data -= step` has already written
+            self.assign(values)
+
+    @property
+    def shape(self) -> Shape:
+        return self._data.shape  # type: ignore[no-any-return]
+
+    @property
+    def dtype(self) -> DType:
+        return self._data.dtype  # type: ignore[no-any-return]
+
+    @property
+    def device(self) -> str:
+        """`"cpu"` or `"cuda:N"`."""
+        return self._device
+
+    @property
+    def requires_grad(self) -> bool:
+        return self._kind != CONSTANT or is_tracked(self)
+
+    @requires_grad.setter
+    def requires_grad(self, required: bool) -> None:
+        if self._kind != LEAF and self.requires_grad:
+            raise RuntimeError("requires_grad can be set only on a leaf, not on a result; use detach()")
+        if required and self.dtype not in dtypes.FLOATS:
+            raise TypeError(f"only a float tensor can require a gradient, got {self.dtype}")
+        self._kind = LEAF if required else CONSTANT
+
+    @property
+    def grad(self) -> Tensor | None:
+        """What `Graph.backward` has added up for this leaf. Setting it stores a copy."""
+        return self._grad
+
+    @grad.setter
+    def grad(self, value: Operand | None) -> None:
+        if value is None or value is self._grad:
+            self._grad = value
+            return
+        if self._kind > LEAF:
+            raise RuntimeError("grad can be set only on a leaf, not on a result")
+        if isinstance(value, Tensor) and value.dtype != self.dtype:
+            raise TypeError(f"grad: expected dtype {self.dtype}, got {value.dtype}")
+        array = self._conform(value)
+        if array.shape != self.shape:
+            raise ValueError(f"grad: expected shape {self.shape}, got {array.shape}")
+        with devices.use(self._device):
+            self._grad = Tensor(array.copy())
+
+    def detach(self) -> Tensor:
+        """A constant that shares this tensor's memory."""
+        return Tensor(self._data)
+
+    def numpy(self) -> np.ndarray[Any, Any]:
+        """A copy on the host."""
+        host = devices.to_host(self.data)
+        return host.copy() if host is self._data else host
+
+    def item(self) -> Any:
+        """The only element, as a Python number."""
+        if self.size != 1:
+            raise ValueError(f"item: expected one element, got shape {self.shape}")
+        return devices.to_host(self.data).item()
+
+    @named
+    def assign(self, values: Operand) -> Self:
+        """Overwrite in place with `values`, which broadcast. This is never recorded."""
+        self._write((), values)
+        return self
+
+    def __setitem__(self, index: Any, values: Operand) -> None:
+        if _any_tracked(self, values):
+            raise RuntimeError(
+                "x[i] = v cannot be recorded while x or v is tracked. Use x = x.at[i].set(v), "
+                "or write under tg.no_grad()"
+            )
+        self._write(index, values)
+
+    def _write(self, index: Any, values: Operand) -> None:
+        with devices.use(self._device):
+            selection = self._select(index)
+            bounds.wait(self._device)  # a bad index must not change anything
+            selection.set(self._data, self._conform(values))
+        writes.stamp(self._data)
+
+    def _update(self, op: Callable[[Operand, Operand], Tensor], other: Operand) -> Tensor:
+        """`self += other` and its kin."""
+        if _any_tracked(self, other):
+            if self._kind == LEAF:
+                raise RuntimeError(
+                    f"{op.__name__} in place: a leaf that requires a gradient cannot change while a graph "
+                    "records. Update it after the `with`, or under tg.no_grad()"
+                )
+            return op(self, other)
+        result = op(self, other)
+        if result.shape != self.shape:
+            raise ValueError(f"{op.__name__} in place: shape {result.shape} does not fit in {self.shape}")
+        if self.dtype not in dtypes.FLOATS and not np.can_cast(result.dtype, self.dtype, "same_kind"):
+            raise TypeError(f"{op.__name__} in place: {result.dtype} does not fit in {self.dtype}")
+        devices.write(self._data, result._data)
+        writes.stamp(self._data)
+        if self._kind == RESULT:
+            self._kind = EDITED
+        return self
+
+    def _replace(self, array: Array) -> None:
+        """Hold another array, of any dtype or device. Closures that need the old one will raise."""
+        self._data, self._device = array, devices.device_of(array)
+        writes.stamp(array)
+
+    def _select(self, index: Any) -> Selection:
+        items = index if isinstance(index, tuple) else (index,)
+        return Selection(tuple(i._data if isinstance(i, Tensor) else i for i in items), self.shape, self._device)
+
+    def _conform(self, values: Operand) -> Array:
+        """`values` as an array of this tensor's dtype, on its device."""
+        if not isinstance(values, Tensor) and not devices.is_array(values):
+            return tg.tensor(values, self.dtype, self._device)._data
+        values = tg.engine.create.as_tensor(values, self._device)
+        return cast(values._data, self.dtype)
+
+    def _untracked(self, conversion: str, remedy: str) -> Array:
+        if is_tracked(self):
+            raise RuntimeError(f"{conversion} would drop the gradient of a tracked tensor. {remedy}")
+        return self.data
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
+        remedy = "Use tapegraph's functions (tg.stack for a list of tensors), or x.numpy() for the values alone"
+        array = self._untracked("converting to an array", remedy)
+        if copy is False and self._device != CPU:
+            raise ValueError(f"a tensor on {self._device} cannot become a NumPy array without a copy")
+        return np.array(devices.to_host(array), dtype=dtype, copy=copy)
+
+    def __float__(self) -> float:
+        self._untracked("float()", "Use tapegraph's functions, or x.item() for the value alone")
+        return float(self.item())
+
+    def __dlpack__(self, **options: Any) -> Any:
+        array = self._untracked("exporting by DLPack", "Export x.detach() for the values alone")
+        # Some consumers abort on a negative stride, and older ones cannot be told "read-only".
+        if any(stride < 0 for stride in array.strides) or not getattr(array.flags, "writeable", True):
+            if options.get("copy") is False:
+                raise BufferError("a reversed or read-only tensor cannot be exported without a copy")
+            with devices.use(self._device):
+                array = array.copy()
+        return array.__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self._data.__dlpack_device__()  # type: ignore[no-any-return]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy must get a key of its own, or it would share the original's gradient."""
+        if self._kind != LEAF:
+            self._untracked("copying with `copy` or `pickle`", "Use x.copy(), or copy x.detach()")
+        return _restore, (type(self), self._data, self._kind == LEAF, self.name)
+
+    def __repr__(self) -> str:
+        prefix = f"{type(self).__name__}("
+        host = devices.to_host(self._data)
+        parts = [np.array2string(cast(host, dtypes.accumulator(host.dtype)), separator=", ", prefix=prefix)]
+        parts += [f"shape={self.shape}"] * (self.size == 0) + [f"dtype={self.dtype}"]
+        parts += [f"device={self._device!r}"] * (self._device != CPU)
+        parts += ["requires_grad=True"] * self.requires_grad + [f"name={self.name!r}"] * bool(self.name)
+        return f"{prefix}{', '.join(parts)})"
+
+
+Operand: TypeAlias = Tensor | Array | float | Sequence[Any]
+
+
+def _any_tracked(*values: object) -> bool:
+    return any(isinstance(value, Tensor) and is_tracked(value) for value in values)
+
+
+def _restore(cls: type[Tensor], array: Array, is_leaf: bool, name: str | None) -> Tensor:
+    x = cls.__new__(cls)
+    Tensor.__init__(x, array)
+    x.requires_grad, x.name = is_leaf, name
+    return x

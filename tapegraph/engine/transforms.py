@@ -1,0 +1,149 @@
+"""Gradients of functions, called as in JAX."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tapegraph as tg
+from tapegraph.engine.backward import backpropagate
+from tapegraph.engine.create import as_tensor, device_among
+from tapegraph.engine.graph import Graph, seed_for
+from tapegraph.engine.op import identity
+from tapegraph.engine.state import is_tracked
+from tapegraph.engine.tensor import Tensor
+from tapegraph.kernels import devices, dtypes
+
+
+def grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Callable[..., Any]:
+    """The function that gives the gradient of the scalar `f` for the arguments at `argnums`.
+
+    An argument may be a tensor, an array, a float, or lists, tuples and dicts of them. With `has_aux`,
+    `f` returns `(value, aux)` and the result is `(gradient, aux)`.
+
+    >>> import tapegraph as tg
+    >>> float(tg.grad(tg.grad(lambda x: x**3))(2.0))
+    12.0
+    """
+    both = value_and_grad(f, argnums, has_aux)
+
+    @functools.wraps(f)
+    def gradient(*args: Any, **kwargs: Any) -> Any:
+        value, gradients = both(*args, **kwargs)
+        return (gradients, value[1]) if has_aux else gradients
+
+    return gradient
+
+
+def value_and_grad(
+    f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> Callable[..., Any]:
+    """Like `grad`, but the function gives `(what f returns, gradient)`."""
+
+    @functools.wraps(f)
+    def both(*args: Any, **kwargs: Any) -> Any:
+        positions = list(argnums) if isinstance(argnums, Sequence) else [argnums]
+        if not all(-len(args) <= i < len(args) for i in positions):
+            raise TypeError(f"grad: argnums is {argnums}, but the call has {len(args)} positional arguments")
+        trace = _Trace("grad", f, args, kwargs, [i % len(args) for i in positions], has_aux)
+        y = trace.output
+        if not isinstance(y, Tensor) or y.size != 1:
+            got = f"shape {y.shape}" if isinstance(y, Tensor) else type(y).__name__
+            raise TypeError(f"grad: expected the function to return a scalar, got {got}; sum it, or use vjp")
+        if y.dtype not in dtypes.FLOATS:
+            raise TypeError(f"grad: expected the function to return a float, got {y.dtype}")
+        gradients = trace.pull([None], retain=False)
+        value = (trace.value, trace.aux) if has_aux else trace.value
+        return trace.export((value, gradients if isinstance(argnums, Sequence) else gradients[0]))
+
+    return both
+
+
+def vjp(f: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
+    """`(f(*primals), pull)`, where `pull(cotangent)` gives a tuple with the gradient of each primal.
+
+    `pull` can be called many times. With `has_aux`, `f` returns `(value, aux)`, and `aux` comes third.
+    """
+    trace = _Trace("vjp", f, primals, {}, list(range(len(primals))), has_aux)
+
+    def pull(cotangent: Any) -> Any:
+        return trace.export(trace.pull(_matching(trace.output, cotangent), retain=True))
+
+    value, aux = trace.export((trace.value, trace.aux))
+    return (value, pull, aux) if has_aux else (value, pull)
+
+
+class _Trace:
+    """One call of a function, recorded on a graph that tracks only the chosen arguments."""
+
+    def __init__(
+        self, name: str, f: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], positions: list[int], has_aux: bool
+    ) -> None:
+        self._name = name
+        self._graph = Graph()
+        self._graph._tracks_leaves = False
+        self._is_raw = not any(isinstance(x, Tensor) for i in positions for x in _leaves(args[i]))
+        device = device_among(_leaves([*args, kwargs]))
+        args = [
+            _map(lambda x: self._track(x, device), arg) if i in positions else arg for i, arg in enumerate(args)
+        ]
+        self._inputs = tuple(args[i] for i in positions)
+        # `f` gets containers of its own, in case it changes them.
+        args = [_map(lambda x: x, arg) if i in positions else arg for i, arg in enumerate(args)]
+        with self._graph:
+            output = f(*args, **kwargs)
+        if has_aux and not (isinstance(output, tuple | list) and len(output) == 2):
+            raise TypeError(f"{name}: with has_aux, expected the function to return a pair (value, aux)")
+        output, self.aux = output if has_aux else (output, None)
+        self.output = _map(lambda y: y if isinstance(y, Tensor) else as_tensor(y, device), output)
+        self.value = _map(identity, self.output)
+
+    def _track(self, value: Any, device: str | None) -> Tensor:
+        """A new tensor for an argument, so that other uses of the same one stay out of this gradient."""
+        if devices.is_array(value):
+            value = value.copy()
+        x = identity(value if isinstance(value, Tensor) else as_tensor(value, device))
+        if x.dtype not in dtypes.FLOATS:
+            raise TypeError(f"{self._name}: expected float arguments to differentiate, got {x.dtype}")
+        self._graph._keys.add(x._key)
+        return x
+
+    def pull(self, cotangents: list[Any], retain: bool) -> Any:
+        seeds: dict[int, Tensor] = {}
+        for y, cotangent in zip(_leaves(self.output), cotangents, strict=True):
+            seed = seed_for(y, cotangent, self._name)
+            seeds[y._key] = seeds[y._key] + seed if y._key in seeds else seed
+        gradients = backpropagate(self._graph.tape, seeds, retain)
+        return _map(lambda x: gradients[x._key].copy() if x._key in gradients else tg.zeros_like(x), self._inputs)
+
+    def export(self, tree: Any) -> Any:
+        """Raw arrays, if the arguments were and no gradient would be dropped."""
+        if not self._is_raw or any(isinstance(x, Tensor) and is_tracked(x) for x in _leaves(tree)):
+            return tree
+        return _map(lambda x: x.copy().data if isinstance(x, Tensor) else x, tree)
+
+
+def _map(function: Callable[[Any], Any], tree: Any) -> Any:
+    if isinstance(tree, dict):
+        mapped = tree.copy()
+        mapped.update((key, _map(function, value)) for key, value in tree.items())
+        return mapped
+    if isinstance(tree, list | tuple):
+        return getattr(tree, "_make", type(tree))([_map(function, value) for value in tree])
+    return None if tree is None else function(tree)
+
+
+def _leaves(tree: Any) -> list[Any]:
+    found: list[Any] = []
+    _map(found.append, tree)
+    return found
+
+
+def _matching(tree: Any, other: Any) -> list[Any]:
+    """What `other` has in the place of each leaf of `tree`."""
+    if isinstance(tree, dict) and isinstance(other, dict) and tree.keys() == other.keys():
+        return [leaf for key in tree for leaf in _matching(tree[key], other[key])]
+    if isinstance(tree, list | tuple) and isinstance(other, list | tuple) and len(tree) == len(other):
+        return [leaf for pair in zip(tree, other, strict=True) for leaf in _matching(*pair)]
+    if isinstance(tree, dict | list | tuple) or (tree is None) != (other is None):
+        raise ValueError("vjp: expected a cotangent with the same lists, tuples and dicts as the output")
+    return [] if tree is None else [other]

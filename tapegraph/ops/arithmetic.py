@@ -1,0 +1,106 @@
+"""Broadcasting arithmetic."""
+
+from tapegraph.engine.create import as_tensor
+from tapegraph.engine.op import Result, op
+from tapegraph.engine.tensor import Operand, Tensor
+from tapegraph.kernels import dtypes
+from tapegraph.kernels.dtypes import DType
+from tapegraph.ops.compare import where
+from tapegraph.ops.creation import zeros_like
+from tapegraph.ops.maths import log
+from tapegraph.ops.operands import apply, tensors
+
+
+def _same(gy: Tensor) -> Tensor:
+    return gy
+
+
+def _quotient_dtype(dtype: DType) -> DType:
+    return dtypes.float32
+
+
+@op(higher_order=True)
+def add(a: Operand, b: Operand) -> Result:
+    """`a + b`."""
+    return apply("add", a, b), (_same, _same)
+
+
+@op(higher_order=True)
+def subtract(a: Operand, b: Operand) -> Result:
+    """`a - b`."""
+    return apply("subtract", a, b), (_same, negative)
+
+
+@op(higher_order=True)
+def multiply(a: Operand, b: Operand) -> Result:
+    """`a * b`."""
+    return apply("multiply", a, b), (lambda gy: gy * b, lambda gy: gy * a)
+
+
+@op(higher_order=True)
+def divide(a: Operand, b: Operand) -> Result:
+    """`a / b`. It is float32 unless an operand is a float tensor or array."""
+    y = apply("true_divide", a, b, integers_as=_quotient_dtype)
+    return y, (lambda gy: gy / b, lambda gy: -gy * (y / b))
+
+
+@op(higher_order=True)
+def floor_divide(a: Operand, b: Operand) -> Result:
+    """`a // b`. The gradient is 0."""
+    return apply("floor_divide", a, b), (zeros_like, zeros_like)
+
+
+@op(higher_order=True)
+def remainder(a: Operand, b: Operand) -> Result:
+    """`a % b`, which has the sign of `b`."""
+    return apply("remainder", a, b), (_same, lambda gy: -gy * floor_divide(a, b))
+
+
+@op(higher_order=True)
+def power(a: Operand, b: Operand) -> Result:
+    """`a ** b`. Both gradients of `0 ** 0` are 0."""
+    y = apply("power", a, b)
+    dtype = y.dtype
+
+    def to_base(gy: Tensor) -> Tensor:
+        if isinstance(b, int | float):
+            return zeros_like(gy) if b == 0 else gy * b * (a if b == 2 else power(a, b - 1))
+        base, exponent = (x.astype(dtype) for x in tensors(a, b))
+        return gy * exponent * where((base == 0) & (exponent == 0), 1, base) ** (exponent - 1)
+
+    def to_exponent(gy: Tensor) -> Tensor:
+        base = tensors(a, b)[0].astype(dtype)
+        return gy * y * log(where(base == 0, 1, base))
+
+    return y, (to_base, to_exponent)
+
+
+@op(higher_order=True)
+def negative(x: Operand) -> Result:
+    """`-x`."""
+    return apply("negative", x), negative
+
+
+@op(higher_order=True)
+def abs(x: Operand) -> Result:
+    """The absolute value. The gradient at 0 is 0."""
+    return apply("absolute", x), lambda gy: gy * sign(x)
+
+
+@op(higher_order=True)
+def sign(x: Operand) -> Result:
+    """-1, 0 or 1. The gradient is 0."""
+    return apply("sign", x), zeros_like
+
+
+@op(higher_order=True)
+def square(x: Operand) -> Result:
+    """`x * x`."""
+    return apply("square", x), lambda gy: gy * 2 * x
+
+
+@op(higher_order=True)
+def reciprocal(x: Operand) -> Result:
+    """`1 / x`."""
+    y = apply("true_divide", 1, as_tensor(x), integers_as=_quotient_dtype)
+    return y, lambda gy: -gy * y * y

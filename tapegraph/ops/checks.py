@@ -1,0 +1,75 @@
+"""Checks on axes, shapes and dtypes that many ops share. The op's name is added to their errors."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tapegraph.engine.tensor import Tensor
+from tapegraph.kernels import dtypes
+from tapegraph.kernels.devices import Shape
+
+Axes: TypeAlias = int | Sequence[int] | None
+
+
+def integer(value: Any, what: str) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(f"expected an integer for {what}, got {value!r}") from None
+
+
+def integers(values: Any, what: str) -> Shape:
+    """One integer or several, as a tuple."""
+    if type(values) is int:
+        return (values,)
+    return tuple([integer(value, what) for value in (values if np.iterable(values) else [values])])
+
+
+def unpack(args: tuple[Any, ...]) -> Any:
+    """The sequence meant by either `f(2, 3)` or `f((2, 3))`."""
+    return args[0] if len(args) == 1 else args
+
+
+def shape_of(shape: Any) -> Shape:
+    lengths = integers(shape, "a length")
+    if any(n < 0 for n in lengths):
+        raise ValueError(f"expected a shape with no negative length, got {lengths}")
+    return lengths
+
+
+def one_axis(axis: Any, ndim: int) -> int:
+    """`axis`, counted from the front."""
+    index = integer(axis, "axis")
+    if not -ndim <= index < ndim:
+        raise np.exceptions.AxisError(f"axis {index} is out of range for a tensor with {ndim} axes")
+    return index % ndim
+
+
+def many_axes(axis: Axes, ndim: int) -> Shape:
+    """Distinct axes, counted from the front. None means all."""
+    if axis is None:
+        return tuple(range(ndim))
+    axes = tuple([one_axis(each, ndim) for each in integers(axis, "axis")])
+    if len(set(axes)) != len(axes):
+        raise ValueError(f"expected each axis at most once, got {axis}")
+    return axes
+
+
+def require_float(x: Tensor, what: str = "input") -> None:
+    if x.dtype not in dtypes.FLOATS:
+        raise TypeError(f"expected a float {what}, got {x.dtype}; convert it with astype('float32')")
+
+
+def require_weights(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    """A layer's input, weight and bias have one float dtype, and there is a bias for each output."""
+    require_float(weight, "weight")
+    for what, other in ("an input", x), ("a bias", bias):
+        if other is not None and other.dtype != weight.dtype:
+            raise TypeError(
+                f"expected {what} of the weight's dtype, {weight.dtype}, got {other.dtype}; "
+                f"convert it with astype('{weight.dtype}')"
+            )
+    if bias is not None and bias.shape != weight.shape[:1]:
+        raise ValueError(f"expected a bias of shape {weight.shape[:1]}, got {bias.shape}")

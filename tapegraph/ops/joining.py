@@ -1,0 +1,128 @@
+"""Joining, splitting and padding."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tapegraph.engine.create import as_tensor, tensor
+from tapegraph.engine.errors import named
+from tapegraph.engine.op import Result, op
+from tapegraph.engine.record import Backward
+from tapegraph.engine.tensor import Operand, Tensor
+from tapegraph.kernels import devices
+from tapegraph.ops import checks, operands
+from tapegraph.ops.creation import zeros
+from tapegraph.ops.layout import expand_dims, ravel
+
+_COPYING_MODES = ("reflect", "symmetric", "edge", "wrap")
+
+
+def _along(axis: int, index: Any) -> tuple[Any, ...]:
+    return (*[slice(None)] * axis, index)
+
+
+def _members(arrays: Iterable[Operand]) -> list[Tensor]:
+    members = list(arrays)
+    if not members:
+        raise ValueError("expected at least one tensor, got none")
+    return operands.tensors(*members)
+
+
+@named
+def concatenate(arrays: Iterable[Operand], axis: int | None = 0) -> Tensor:
+    """Join along an existing axis. With `axis=None` they are flattened first."""
+    members = _members(arrays)
+    if axis is None:
+        members, axis = [ravel(x) for x in members], 0
+    return _concatenate(members, checks.one_axis(axis, members[0].ndim))
+
+
+@op(higher_order=True)
+def _concatenate(members: list[Tensor], axis: int) -> Result:
+    if len({(x.ndim, x.shape[:axis], x.shape[axis + 1 :]) for x in members}) > 1:
+        raise ValueError(f"expected shapes that differ only along axis {axis}, got {[x.shape for x in members]}")
+    y = devices.xp_on(members[0].device).concatenate(operands.as_arrays(members), axis)
+    edges = [0, *itertools.accumulate(x.shape[axis] for x in members)]
+    return Tensor(y), lambda gy: _split(gy, edges, axis)
+
+
+@named
+def stack(arrays: Iterable[Operand], axis: int = 0) -> Tensor:
+    """Join tensors of one shape along a new axis."""
+    members = _members(arrays)
+    if len({x.shape for x in members}) > 1:
+        raise ValueError(f"expected tensors of one shape, got {[x.shape for x in members]}")
+    axis = checks.one_axis(axis, members[0].ndim + 1)
+    return _concatenate([expand_dims(x, axis) for x in members], axis)
+
+
+@named
+def split(x: Operand, indices_or_sections: int | Sequence[int], axis: int = 0) -> list[Tensor]:
+    """Views of `x`: that many equal parts, or the parts between those indices."""
+    x = as_tensor(x)
+    axis = checks.one_axis(axis, x.ndim)
+    length = x.shape[axis]
+    if np.iterable(indices_or_sections):
+        cuts = checks.integers(indices_or_sections, "an index")
+        edges = [0, *(slice(cut).indices(length)[1] for cut in cuts), length]
+        if edges != sorted(edges):  # the parts overlap
+            return [x[_along(axis, slice(*pair))] for pair in itertools.pairwise(edges)]
+        return _split(x, edges, axis)
+    sections = checks.integer(indices_or_sections, "the number of sections")
+    if sections < 1 or length % sections:
+        raise ValueError(f"expected a number of sections that divides the length {length}, got {sections}")
+    return _split(x, [length // sections * i for i in range(sections + 1)], axis)
+
+
+@op(higher_order=True)
+def _split(x: Tensor, edges: list[int], axis: int) -> tuple[list[Tensor], Backward]:
+    parts = [Tensor(x.data[_along(axis, slice(*pair))]) for pair in itertools.pairwise(edges)]
+    layouts = [(part.shape, part.dtype, part.device) for part in parts]
+
+    def backward(*gys: Tensor | None) -> Tensor:
+        return _concatenate([zeros(*like) if gy is None else gy for gy, like in zip(gys, layouts, strict=True)], axis)
+
+    return parts, backward
+
+
+@named
+def pad(x: Operand, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Tensor:
+    """NumPy's `pad`: `pad_width` is a number, `(before, after)`, or one such pair for each axis.
+
+    `mode` is "constant", "reflect", "symmetric", "edge" or "wrap". The padding may be wider than `x`.
+    """
+    x = as_tensor(x)
+    widths = _pairs(np.asarray(pad_width), x.ndim, "pad_width")
+    if widths.dtype.kind not in "iu" or (widths < 0).any():
+        raise ValueError(f"expected whole numbers of at least 0 for pad_width, got {pad_width}")
+    if mode == "constant":
+        values = _pairs(tensor(constant_values, x.dtype, devices.CPU).data, x.ndim, "constant_values")
+        return _pad(x, widths.tolist(), values.tolist())
+    if mode not in _COPYING_MODES:
+        raise ValueError(f"expected mode to be one of {('constant', *_COPYING_MODES)}, got {mode!r}")
+    y = x.copy() if not widths.any() else x
+    for axis in np.flatnonzero(widths.any(axis=1)):
+        y = y[_along(axis, np.pad(np.arange(x.shape[axis]), widths[axis], mode))]  # type: ignore[call-overload]
+    return y
+
+
+def _pairs(values: np.ndarray[Any, Any], ndim: int, what: str) -> np.ndarray[Any, Any]:
+    try:
+        return np.broadcast_to(values, (ndim, 2))
+    except ValueError:
+        raise ValueError(
+            f"expected {what} to be a number, a pair (before, after), or {ndim} such pairs, got {values.tolist()}"
+        ) from None
+
+
+@op(higher_order=True)
+def _pad(x: Tensor, widths: list[list[int]], values: list[list[float]]) -> Result:
+    inside = tuple(slice(before, before + n) for n, (before, _) in zip(x.shape, widths, strict=True))
+    y = devices.xp_on(x.device).empty([n + sum(pair) for n, pair in zip(x.shape, widths, strict=True)], x.dtype)
+    y[inside] = x.data
+    for axis, (kept, (before, after)) in enumerate(zip(inside, values, strict=True)):
+        y[_along(axis, slice(kept.start))] = before
+        y[_along(axis, slice(kept.stop, None))] = after
+    return Tensor(y), lambda gy: gy[inside]

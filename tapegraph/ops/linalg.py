@@ -1,0 +1,75 @@
+"""Matrix products."""
+
+import math
+
+import numpy as np
+
+from tapegraph.engine.errors import named
+from tapegraph.engine.op import Result, op
+from tapegraph.engine.tensor import Operand, Tensor
+from tapegraph.kernels.elementwise import cast, widen
+from tapegraph.ops import checks, operands
+from tapegraph.ops.layout import moveaxis
+
+
+@op(higher_order=True)
+def matmul(a: Operand, b: Operand) -> Result:
+    """`a @ b`. Axes before the last two broadcast, and a vector counts as a row or a column."""
+    left, right = operands.tensors(a, b)
+    left_shape, right_shape = left.shape, right.shape
+    # Both as matrices, and so their product.
+    rows = left_shape if left.ndim != 1 else (1, *left_shape)
+    columns = right_shape if right.ndim != 1 else (*right_shape, 1)
+    if not rows or not columns or rows[-1] != columns[-2]:
+        raise ValueError(f"expected shapes (..., n, k) and (..., k, m), got {left_shape} and {right_shape}")
+    try:
+        batch = np.broadcast_shapes(rows[:-2], columns[:-2]) if columns[:-2] not in ((), rows[:-2]) else rows[:-2]
+    except ValueError:
+        raise ValueError(f"expected batch axes that broadcast, got {left_shape} and {right_shape}") from None
+    product = (*batch, rows[-2], columns[-1])
+    first, second = operands.as_arrays([left, right])
+    y = Tensor(cast(widen(first) @ widen(second), first.dtype))
+
+    def to_left(gy: Tensor) -> Tensor:
+        return _shaped(gy, product) @ _shaped(right, columns).mT
+
+    def to_right(gy: Tensor) -> Tensor:
+        if len(columns) == 2:  # one product, instead of one for each of the batch and then a sum
+            return _shaped(_as_rows(left).mT @ _as_rows(_shaped(gy, product)), right_shape)
+        return _shaped(left, rows).mT @ _shaped(gy, product)
+
+    return y, (to_left, to_right)
+
+
+def _shaped(x: Tensor, shape: tuple[int, ...]) -> Tensor:
+    return x if x.shape == shape else x.reshape(shape)
+
+
+def _as_rows(x: Tensor) -> Tensor:
+    return _shaped(x, (math.prod(x.shape[:-1]), x.shape[-1]))
+
+
+@named
+def dot(a: Operand, b: Operand) -> Tensor:
+    """NumPy's `dot`: sums over the last axis of `a` and the second to last (or only) axis of `b`."""
+    a, b = operands.tensors(a, b)
+    if a.ndim == 0 or b.ndim == 0:
+        return a * b
+    if b.ndim <= 2:
+        return a @ b
+    return (a @ moveaxis(b, -2, 0).flatten(1)).reshape(a.shape[:-1] + b.shape[:-2] + b.shape[-1:])
+
+
+@op(higher_order=True)
+def linear(x: Operand, weight: Operand, bias: Operand | None = None) -> Result:
+    """`x @ weight.T + bias`, for x (..., in), weight (out, in) and bias (out,)."""
+    x, weight = operands.tensors(x, weight)
+    bias = None if bias is None else operands.tensors(weight, bias)[1]
+    if weight.ndim != 2 or x.shape[-1:] != weight.shape[1:]:
+        raise ValueError(f"expected an input (..., n) and a weight (m, n), got {x.shape} and {weight.shape}")
+    checks.require_weights(x, weight, bias)
+    y = widen(x.data).reshape(math.prod(x.shape[:-1]), x.shape[-1]) @ widen(weight.data).T
+    if bias is not None:
+        y += widen(bias.data)
+    result = Tensor(cast(y, x.dtype).reshape(*x.shape[:-1], len(weight)))
+    return result, (lambda gy: gy @ weight, lambda gy: _as_rows(gy).mT @ _as_rows(x), lambda gy: gy)

@@ -1,0 +1,95 @@
+"""Promotion: the one device and dtype in which an op on several operands runs."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tapegraph.engine.create import as_tensor, device_among, tensor
+from tapegraph.engine.tensor import Operand, Tensor
+from tapegraph.kernels import devices, dtypes, elementwise
+from tapegraph.kernels.dtypes import FLOATS, DType
+
+_FULL_FLOATS = FLOATS - dtypes.HALVES
+
+
+def promote(operands: Sequence[Operand]) -> tuple[str, DType, list[Any]]:
+    """The device, the dtype, and the operands as raw arrays or Python numbers, not yet cast."""
+    device = device_among(operands)
+    strong = [x.dtype for x in operands if isinstance(x, Tensor)]
+    if not strong:
+        device = device or as_tensor(operands[0]).device
+        strong = [as_tensor(x, devices.CPU).dtype for x in operands]
+    assert device is not None
+    dtype = functools.reduce(dtypes.promote, strong)
+    is_settled = dtype in FLOATS
+    values = []
+    for x in operands:
+        if isinstance(x, Tensor):
+            values.append(x._data)
+        elif isinstance(x, int | float | np.generic):
+            own = dtypes.resolve(x.dtype) if isinstance(x, np.generic) else None
+            if not is_settled:
+                dtype = np.result_type(dtype, x) if own is None else dtypes.promote(dtype, own)
+            values.append(x.item() if isinstance(x, np.generic) else x)
+        elif is_settled:
+            values.append(tensor(x, dtype, device)._data)
+        else:
+            own = tensor(x, device=devices.CPU).dtype
+            dtype = dtypes.promote(dtype, dtypes.float64 if own in FLOATS else own)
+            values.append(tensor(x, dtype, device)._data)
+    return device, dtype, values
+
+
+def as_arrays(operands: Sequence[Operand]) -> list[devices.Array]:
+    """The operands as raw arrays of their promoted dtype."""
+    device, dtype, values = promote(operands)
+    return [elementwise.cast(v, dtype) if devices.is_array(v) else _number(v, dtype, device) for v in values]
+
+
+def _number(value: float, dtype: DType, device: str) -> devices.Array:
+    return devices.xp_on(device).full((), dtypes.accumulator(dtype).type(value)).astype(dtype, copy=False)
+
+
+def apply(name: str, *operands: Operand, integers_as: Callable[[DType], DType] | None = None) -> Tensor:
+    """The array function `name` of broadcast operands. `integers_as` gives a dtype to use if none is float."""
+    values: list[Any] = []
+    dtype: Any = None
+    for x in operands:  # most calls have one full float dtype, and nothing to convert
+        if isinstance(x, Tensor) and (dtype is None or x._data.dtype is dtype):
+            device, dtype = x._device, x._data.dtype
+            values.append(x._data)
+        elif type(x) is float or type(x) is int:
+            values.append(x)
+        else:
+            dtype = None
+            break
+    try:
+        if dtype in _FULL_FLOATS:
+            return Tensor(elementwise.function(name, device)(*values))
+        device, dtype, values = promote(operands)
+        if integers_as and not any(isinstance(x, Tensor) and x.dtype in FLOATS for x in operands):
+            dtype = integers_as(dtype)
+        return Tensor(elementwise.evaluate(name, device, dtype, values))
+    except ValueError:
+        broadcast_shape(values)
+        raise
+
+
+def broadcast_shape(values: Sequence[Any]) -> devices.Shape:
+    shapes = [getattr(value, "shape", ()) for value in values]
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        raise ValueError(f"expected shapes that broadcast together, got {' and '.join(map(str, shapes))}") from None
+
+
+def tensors(*operands: Operand) -> list[Tensor]:
+    """Tensors as they are, and the other operands as constants of the promoted dtype."""
+    device = device_among(operands)
+    operands = tuple(as_tensor(x, device) if devices.is_array(x) else x for x in operands)
+    if all(isinstance(x, Tensor) for x in operands):
+        return [as_tensor(x, device) for x in operands]
+    device, dtype, _ = promote(operands)
+    return [as_tensor(x, device) if isinstance(x, Tensor) else tensor(x, dtype, device) for x in operands]

@@ -1,0 +1,70 @@
+"""Random tensors and dropout, all governed by `manual_seed`."""
+
+from tapegraph.engine.create import as_tensor
+from tapegraph.engine.errors import named
+from tapegraph.engine.op import Result, op
+from tapegraph.engine.tensor import Operand, Tensor
+from tapegraph.kernels import devices, dtypes, random
+from tapegraph.kernels.dtypes import DType, DTypeLike
+from tapegraph.ops import checks
+from tapegraph.ops.compare import keep
+from tapegraph.ops.creation import ShapeLike, construct
+
+_WIDEST_RANGE = 2**53
+
+
+def _float_dtype(dtype: DTypeLike) -> DTypeLike:
+    if dtype is not None and dtypes.resolve(dtype) not in dtypes.FLOATS:
+        raise TypeError(f"expected a float dtype, got {dtypes.resolve(dtype)}; randint gives integers")
+    return dtype
+
+
+@named
+def rand(*shape: ShapeLike, dtype: DTypeLike = None, device: str | None = None, requires_grad: bool = False) -> Tensor:
+    """Uniform numbers in [0, 1). The shape is `rand(2, 3)` or `rand((2, 3))`."""
+    return construct(random.uniform, checks.unpack(shape), _float_dtype(dtype), device, requires_grad)
+
+
+@named
+def randn(*shape: ShapeLike, dtype: DTypeLike = None, device: str | None = None, requires_grad: bool = False) -> Tensor:
+    """Standard normal numbers. The shape is `randn(2, 3)` or `randn((2, 3))`."""
+    return construct(random.normal, checks.unpack(shape), _float_dtype(dtype), device, requires_grad)
+
+
+@named
+def randint(
+    low: int, high: int | None = None, size: ShapeLike = (), dtype: DTypeLike = "int64", device: str | None = None
+) -> Tensor:
+    """Integers from `low` up to but not including `high`, or from 0 up to `low`. The range is at most 2**53."""
+    first, stop = checks.integers((0, low) if high is None else (low, high), "low and high")
+    if not 0 < stop - first <= _WIDEST_RANGE:
+        raise ValueError(f"expected low < high, at most 2**53 apart, got {first} and {stop}")
+    dtypes.resolve(dtype).type(first), dtypes.resolve(dtype).type(stop - 1)  # raises if one does not fit
+
+    def draw(shape: devices.Shape, dtype: DType, device: str) -> devices.Array:
+        offsets = random.uniform(shape, dtypes.float64, device) * (stop - first)
+        return (offsets.astype(dtypes.int64) + first).astype(dtype)
+
+    return construct(draw, size, dtype, device, False)
+
+
+@named
+def randperm(n: int, device: str | None = None) -> Tensor:
+    """The integers from 0 up to `n`, in random order."""
+    keys = rand(checks.integer(n, "n"), dtype=dtypes.float64, device=device)
+    with devices.use(keys.device):
+        return Tensor(keys.data.argsort(kind="stable"))
+
+
+@op(higher_order=True)
+def dropout(x: Operand, p: float = 0.5, training: bool = True) -> Result:
+    """Zero each element with probability `p`, and scale the rest by 1 / (1 - p)."""
+    x = as_tensor(x)
+    checks.require_float(x)
+    if not 0 <= p <= 1:
+        raise ValueError(f"expected a probability from 0 to 1, got {p}")
+    if not training or p == 0:
+        return x.detach(), lambda gy: gy
+    kept = rand(x.shape, device=x.device) >= p
+    scale = 1 / (1 - float(p)) if p < 1 else 0.0
+    return keep(x, kept) * scale, lambda gy: keep(gy, kept) * scale
