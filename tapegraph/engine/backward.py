@@ -96,7 +96,12 @@ def _run(record: Record, inputs: list[Input], incoming: list[Tensor | None]) -> 
             gx = given[position] if position is place else _inside(given[position], place, record)
             if gx is None:
                 continue
-            if not (type(gx) is Tensor and gx._data.shape == shape and gx._data.dtype == dtype and gx._device == device):
+            if not (
+                type(gx) is Tensor
+                and gx._data.shape == shape
+                and gx._data.dtype == dtype
+                and gx._device == device
+            ):
                 gx = _fit(gx, shape, device, record).astype(dtype)
             outgoing.append((key, gx))
     except Exception as error:
@@ -112,14 +117,25 @@ def _run(record: Record, inputs: list[Input], incoming: list[Tensor | None]) -> 
 
 def _by_position(returned: Any, record: Record) -> Any:
     if returned is None:
-        return [None] * (1 + max(each[5] if isinstance(each[5], int) else each[5][0] for each in record._inputs))
+        return [None] * (
+            1 + max(each[5] if isinstance(each[5], int) else each[5][0] for each in record._inputs)
+        )
     if type(returned) is Tensor or not isinstance(returned, tuple | list):
         return (returned,)
     first: Place = record._inputs[0][5]
     takes_list_first = isinstance(first, tuple) and first[0] == 0
-    if takes_list_first and returned and returned[0] is not None and not isinstance(returned[0], tuple | list):
+    if (
+        takes_list_first
+        and returned
+        and returned[0] is not None
+        and not isinstance(returned[0], tuple | list)
+    ):
         return (returned,)  # the gradients of that list's members, not of the parameters
-    return (returned,) if takes_list_first and isinstance(returned, list) and returned[:1] == [None] else returned
+    return (
+        (returned,)
+        if takes_list_first and isinstance(returned, list) and returned[:1] == [None]
+        else returned
+    )
 
 
 def _inside(gradients: Any, place: Any, record: Record) -> Any:
@@ -136,19 +152,27 @@ def _inside(gradients: Any, place: Any, record: Record) -> Any:
 
 def _fit(gradient: Any, shape: devices.Shape, device: str, record: Record) -> Tensor:
     """Sum a broadcast gradient back to its input's shape."""
-    if isinstance(gradient, tuple | list) or not (isinstance(gradient, Tensor) or np.isscalar(gradient) or devices.is_array(gradient)):
-        raise TypeError(f"the backward of {record.op} must give tensors or None, got {type(gradient).__name__}")
+    if isinstance(gradient, tuple | list) or not (
+        isinstance(gradient, Tensor) or np.isscalar(gradient) or devices.is_array(gradient)
+    ):
+        raise TypeError(
+            f"the backward of {record.op} must give tensors or None, got {type(gradient).__name__}"
+        )
     gx = as_tensor(gradient, device)
     extra = gx.ndim - len(shape)
     if extra < 0 or any(n not in (1, got) for n, got in zip(shape, gx.shape[extra:], strict=True)):
-        raise ValueError(f"the backward of {record.op} gave a gradient of shape {gx.shape} for an input of shape {shape}")
+        raise ValueError(
+            f"the backward of {record.op} gave a gradient of shape {gx.shape} for an input of shape {shape}"
+        )
     if gx.shape == shape:
         return gx
     axes = (*range(extra), *(extra + axis for axis, n in enumerate(shape) if n != gx.shape[extra + axis]))
     return gx.sum(axes).reshape(shape)
 
 
-def _run_first_order(record: Record, inputs: list[Input], incoming: list[Tensor | None]) -> list[tuple[int, Tensor]]:
+def _run_first_order(
+    record: Record, inputs: list[Input], incoming: list[Tensor | None]
+) -> list[tuple[int, Tensor]]:
     """Gradients that raise if, and only if, their own gradient is ever needed."""
     with recording_on(()):
         outgoing = _run(record, inputs, incoming)

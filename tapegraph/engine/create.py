@@ -32,7 +32,7 @@ def tensor(
     dtype = None if dtype is None else dtypes.resolve(dtype)
     if not devices.is_array(array):
         array = _from_python(array, dtype)
-    own = _checked_dtype(array)
+    own = checked_dtype(array)
     dtype = own if dtype is None else dtype
     with devices.use(devices.device_of(array)):
         moves = devices.device_of(array) != device
@@ -105,14 +105,14 @@ def mixed_devices(first: str, second: str) -> ValueError:
     return ValueError(f"expected operands on one device, got {first} and {second}; move one with .to(device)")
 
 
-def _checked_dtype(array: Array) -> dtypes.DType:
+def checked_dtype(array: Array) -> dtypes.DType:
     if type(array).__name__ == "MaskedArray":
         raise TypeError("a masked array would lose its mask; pass array.filled(value)")
     return dtypes.resolve(array.dtype)
 
 
 def _native(array: Array) -> Array:
-    dtype = _checked_dtype(array)
+    dtype = checked_dtype(array)
     return array if array.dtype == dtype else array.astype(dtype)
 
 

@@ -100,7 +100,9 @@ class Graph:
         graphs = local.state.graphs
         with recording_on((graphs if self in graphs else (*graphs, self)) if create_graph else ()):
             retain = create_graph if retain_graph is None else retain_graph
-            gradients = backpropagate(self.tape, self._seed("grad", y, grad), retain, {x._key for x in inputs})
+            gradients = backpropagate(
+                self.tape, self._seed("grad", y, grad), retain, {x._key for x in inputs}
+            )
             return tuple(_gradient(gradients.get(x._key), x) for x in inputs)
 
     def to_dot(self) -> str:

@@ -82,7 +82,9 @@ class ArrayMethods:
 
     def __bool__(self) -> bool:
         if self.size != 1:
-            raise ValueError(f"a tensor of shape {self._data.shape} is neither true nor false; use any or all")
+            raise ValueError(
+                f"a tensor of shape {self._data.shape} is neither true nor false; use any or all"
+            )
         return bool(self.item())
 
     def __int__(self) -> int:
@@ -90,7 +92,9 @@ class ArrayMethods:
 
     def __index__(self) -> int:
         if self.ndim or self._data.dtype not in dtypes.INTEGERS:
-            raise TypeError(f"expected an integer, got a {self._data.dtype} tensor of shape {self._data.shape}")
+            raise TypeError(
+                f"expected an integer, got a {self._data.dtype} tensor of shape {self._data.shape}"
+            )
         return int(self.item())
 
     def __format__(self, spec: str) -> str:
@@ -311,4 +315,6 @@ class ArrayMethods:
 
 
 def _is_operand(value: object) -> bool:
-    return isinstance(value, ArrayMethods | int | float | list | tuple | np.generic) or devices.is_array(value)
+    return isinstance(value, ArrayMethods | int | float | list | tuple | np.generic) or devices.is_array(
+        value
+    )

@@ -137,7 +137,9 @@ def _unpack(returned: Any, start: int) -> tuple[Any, Backward]:
         raise TypeError(f"expected the op to return (result, backward), got {type(returned).__name__}")
     result, backward = returned
     if type(backward) not in (FunctionType, tuple) and backward is not None and not callable(backward):
-        raise TypeError(f"expected a closure or a tuple of closures as backward, got {type(backward).__name__}")
+        raise TypeError(
+            f"expected a closure or a tuple of closures as backward, got {type(backward).__name__}"
+        )
     if type(result) is Tensor and result._key > start and not result._kind:
         return returned
     is_many = isinstance(result, tuple | list)

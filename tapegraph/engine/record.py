@@ -14,7 +14,9 @@ Backward: TypeAlias = Closure | tuple[Closure | None, ...] | None
 # An argument's position, or the positions that lead to it inside lists.
 Place: TypeAlias = int | tuple[int, ...]
 # Plain tuples, because one is built for every tensor of every op.
-Input: TypeAlias = tuple[int, Shape, DType, str, str | None, Place, bool]  # key, ..., device, name, place, needed
+Input: TypeAlias = tuple[
+    int, Shape, DType, str, str | None, Place, bool
+]  # key, ..., device, name, place, needed
 Output: TypeAlias = tuple[int, Shape, DType]  # key, ...
 
 
@@ -25,7 +27,18 @@ class Record:
     its closure or closures, or None once a backward pass has released them.
     """
 
-    __slots__ = ("_clock", "_code", "_higher_order", "_inputs", "_kind", "_offset", "_outputs", "backward", "op", "scope")
+    __slots__ = (
+        "_clock",
+        "_code",
+        "_higher_order",
+        "_inputs",
+        "_kind",
+        "_offset",
+        "_outputs",
+        "backward",
+        "op",
+        "scope",
+    )
 
     op: str
     scope: tuple[str, ...]

@@ -168,7 +168,9 @@ class Tensor(ArrayMethods):
 
     def _select(self, index: Any) -> Selection:
         items = index if isinstance(index, tuple) else (index,)
-        return Selection(tuple(i._data if isinstance(i, Tensor) else i for i in items), self.shape, self._device)
+        return Selection(
+            tuple(i._data if isinstance(i, Tensor) else i for i in items), self.shape, self._device
+        )
 
     def _conform(self, values: Operand) -> Array:
         """`values` as an array of this tensor's dtype, on its device."""
@@ -183,7 +185,9 @@ class Tensor(ArrayMethods):
         return self.data
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
-        remedy = "Use tapegraph's functions (tg.stack for a list of tensors), or x.numpy() for the values alone"
+        remedy = (
+            "Use tapegraph's functions (tg.stack for a list of tensors), or x.numpy() for the values alone"
+        )
         array = self._untracked("converting to an array", remedy)
         if copy is False and self._device != CPU:
             raise ValueError(f"a tensor on {self._device} cannot become a NumPy array without a copy")

@@ -14,7 +14,9 @@ from tapegraph.engine.tensor import Tensor
 from tapegraph.kernels import devices, dtypes
 
 
-def grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Callable[..., Any]:
+def grad(
+    f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> Callable[..., Any]:
     """The function that gives the gradient of the scalar `f` for the arguments at `argnums`.
 
     An argument may be a tensor, an array, a float, or lists, tuples and dicts of them. With `has_aux`,
@@ -76,7 +78,13 @@ class _Trace:
     """One call of a function, recorded on a graph that tracks only the chosen arguments."""
 
     def __init__(
-        self, name: str, f: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], positions: list[int], has_aux: bool
+        self,
+        name: str,
+        f: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        positions: list[int],
+        has_aux: bool,
     ) -> None:
         self._name = name
         self._graph = Graph()
@@ -84,7 +92,8 @@ class _Trace:
         self._is_raw = not any(isinstance(x, Tensor) for i in positions for x in _leaves(args[i]))
         device = device_among(_leaves([*args, kwargs]))
         args = [
-            _map(lambda x: self._track(x, device), arg) if i in positions else arg for i, arg in enumerate(args)
+            _map(lambda x: self._track(x, device), arg) if i in positions else arg
+            for i, arg in enumerate(args)
         ]
         self._inputs = tuple(args[i] for i in positions)
         # `f` gets containers of its own, in case it changes them.
@@ -113,7 +122,9 @@ class _Trace:
             seed = seed_for(y, cotangent, self._name)
             seeds[y._key] = seeds[y._key] + seed if y._key in seeds else seed
         gradients = backpropagate(self._graph.tape, seeds, retain)
-        return _map(lambda x: gradients[x._key].copy() if x._key in gradients else tg.zeros_like(x), self._inputs)
+        return _map(
+            lambda x: gradients[x._key].copy() if x._key in gradients else tg.zeros_like(x), self._inputs
+        )
 
     def export(self, tree: Any) -> Any:
         """Raw arrays, if the arguments were and no gradient would be dropped."""

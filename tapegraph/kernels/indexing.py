@@ -29,7 +29,9 @@ class Selection:
             raise IndexError("expected at most one ellipsis (...) in an index")
         if used > len(shape):
             raise IndexError(f"expected at most {len(shape)} indices for shape {shape}, got {used}")
-        self._is_scalar = not ellipses and len(items) == used == len(shape) and all(type(i) is int for i in items)
+        self._is_scalar = (
+            not ellipses and len(items) == used == len(shape) and all(type(i) is int for i in items)
+        )
         self._distinct = distinct or all(each.dtype == bool for each in arrays)
         self._basic: list[Any] = []
         self._axes: list[int] = []  # the axes of the view that `_arrays` pick from
@@ -56,7 +58,9 @@ class Selection:
                 self._arrays = list(devices.xp_on(device).broadcast_arrays(*self._arrays))
             except ValueError:
                 shapes = [each.shape for each in self._arrays]
-                raise IndexError(f"expected index arrays that broadcast together, got shapes {shapes}") from None
+                raise IndexError(
+                    f"expected index arrays that broadcast together, got shapes {shapes}"
+                ) from None
             # The picked axes stay in place if their indices are neighbours, and otherwise come first.
             start = self._axes[0] if picking[-1] - picking[0] < len(picking) else 0
             self._result_axes = tuple(range(start, start + self._arrays[0].ndim))
@@ -128,7 +132,9 @@ class Selection:
         picks, rest = self._arrays[0].shape, view.shape[len(self._axes) :]
         start = self._result_axes[0]
         values = _broadcast(values, rest[:start] + picks + rest[start:])
-        return _move(values, self._result_axes, tuple(range(len(picks)))).reshape(math.prod(picks), math.prod(rest))
+        return _move(values, self._result_axes, tuple(range(len(picks)))).reshape(
+            math.prod(picks), math.prod(rest)
+        )
 
     def _put(self, view: Array, rows: Array) -> None:
         view[tuple(self._arrays)] = rows.reshape(self._arrays[0].shape + view.shape[len(self._axes) :])
@@ -155,14 +161,18 @@ def _item(item: Any, device: str) -> Any:
     if devices.is_gpu_array(item):
         array = item
         if devices.device_of(item) != device:
-            raise ValueError(f"expected an index on {device} or the host, got one on {devices.device_of(item)}")
+            raise ValueError(
+                f"expected an index on {device} or the host, got one on {devices.device_of(item)}"
+            )
     else:
         array = np.asarray(item)
         if array.size == 0 and not isinstance(item, np.ndarray):
             array = array.astype(np.int64)
     if array.dtype.kind not in "biu":
         got = f"an array of {array.dtype}" if array.ndim else repr(item)
-        raise IndexError(f"expected integers, slices, None, ... or integer or bool arrays as an index, got {got}")
+        raise IndexError(
+            f"expected integers, slices, None, ... or integer or bool arrays as an index, got {got}"
+        )
     return int(devices.to_host(array)) if array.ndim == 0 and array.dtype != bool else array
 
 

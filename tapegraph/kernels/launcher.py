@@ -181,14 +181,17 @@ class Kernel:
                 shared = any(np.may_share_memory(result, a) for a in args if isinstance(a, np.ndarray))
                 values[p.name] = result.astype(dtype, order="C", copy=shared)
 
-    def _launch(self, device: str, bound: dict[str, Any], values: dict[str, Any], size: int, block: int) -> None:
+    def _launch(
+        self, device: str, bound: dict[str, Any], values: dict[str, Any], size: int, block: int
+    ) -> None:
         words = [str(value).lower() if isinstance(value, int) else C_NAMES[value] for value in bound.values()]
         expression = f"{self.name}<{', '.join(words)}>" if words else self.name
         if (device, expression) not in self._compiled:
             program = _PRELUDE.read_text(encoding="utf-8") + self._source
             self._compiled[device, expression] = _compile(program, expression)
         arguments = tuple(
-            devices.packed(values[p.name]) if p.is_array else values[p.name] for p in self._signature.parameters
+            devices.packed(values[p.name]) if p.is_array else values[p.name]
+            for p in self._signature.parameters
         )
         self._compiled[device, expression]((min(-(-size // block), _MAX_BLOCKS),), (block,), arguments)
 

@@ -75,9 +75,7 @@ def _parameters(text: str) -> tuple[Parameter, ...]:
 def _parameter(text: str) -> Parameter:
     match = _DECLARATION.fullmatch(text)
     if match is None or text.count("*") > 1 or set(text) & set("&=["):
-        raise ValueError(
-            f"Kernel: expected a parameter like `const T* x`, `T* y` or `float a`, got `{text}`"
-        )
+        raise ValueError(f"Kernel: expected a parameter like `const T* x`, `T* y` or `float a`, got `{text}`")
     declared, name = match.groups()
     base = " ".join(_QUALIFIER.sub(" ", declared).split())
     is_array = "*" in declared

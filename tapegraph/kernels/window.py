@@ -90,7 +90,12 @@ class Window:
 
 
 def sliding(
-    size: Shape, kernel: PerAxis, stride: PerAxis, padding: PerAxis, dilation: PerAxis, ceil_mode: bool = False
+    size: Shape,
+    kernel: PerAxis,
+    stride: PerAxis,
+    padding: PerAxis,
+    dilation: PerAxis,
+    ceil_mode: bool = False,
 ) -> Window:
     """PyTorch's windows over an input of spatial `size`."""
     ndim = len(size)
@@ -105,7 +110,9 @@ def sliding(
 
 
 @functools.lru_cache(maxsize=512)
-def _sliding(size: Shape, kernel: Shape, stride: Shape, padding: Shape, dilation: Shape, ceil: bool) -> Window:
+def _sliding(
+    size: Shape, kernel: Shape, stride: Shape, padding: Shape, dilation: Shape, ceil: bool
+) -> Window:
     output = []
     for n, k, s, p, d in zip(size, kernel, stride, padding, dilation, strict=True):
         count = (n + 2 * p - d * (k - 1) - 1 + (s - 1 if ceil else 0)) // s + 1

@@ -46,7 +46,9 @@ def conv2d(
     return y if x.ndim == 4 else y[0]
 
 
-def padding_of(padding: PerAxis | str, kernel: tuple[int, ...], stride: PerAxis, dilation: PerAxis) -> list[tuple[int, int]]:
+def padding_of(
+    padding: PerAxis | str, kernel: tuple[int, ...], stride: PerAxis, dilation: PerAxis
+) -> list[tuple[int, int]]:
     """The padding before and after each spatial axis."""
     ndim = len(kernel)
     if not isinstance(padding, str):

@@ -26,7 +26,9 @@ def construct(
         raise TypeError(f"expected the shape as one tuple, as in ({shape}, {dtype}), got two arguments")
     device = devices.resolve(device)
     with devices.use(device):
-        x = Tensor(make(checks.shape_of(shape), dtypes.float32 if dtype is None else dtypes.resolve(dtype), device))
+        x = Tensor(
+            make(checks.shape_of(shape), dtypes.float32 if dtype is None else dtypes.resolve(dtype), device)
+        )
     if requires_grad:
         x.requires_grad = True
     return x
@@ -37,26 +39,36 @@ def _array_function(name: str) -> Callable[[devices.Shape, DType, str], Any]:
 
 
 @named
-def empty(shape: ShapeLike, dtype: DTypeLike = None, device: str | None = None, requires_grad: bool = False) -> Tensor:
+def empty(
+    shape: ShapeLike, dtype: DTypeLike = None, device: str | None = None, requires_grad: bool = False
+) -> Tensor:
     """A tensor whose values are whatever its memory held."""
     return construct(_array_function("empty"), shape, dtype, device, requires_grad)
 
 
 @named
-def zeros(shape: ShapeLike, dtype: DTypeLike = None, device: str | None = None, requires_grad: bool = False) -> Tensor:
+def zeros(
+    shape: ShapeLike, dtype: DTypeLike = None, device: str | None = None, requires_grad: bool = False
+) -> Tensor:
     """A tensor of zeros."""
     return construct(_array_function("zeros"), shape, dtype, device, requires_grad)
 
 
 @named
-def ones(shape: ShapeLike, dtype: DTypeLike = None, device: str | None = None, requires_grad: bool = False) -> Tensor:
+def ones(
+    shape: ShapeLike, dtype: DTypeLike = None, device: str | None = None, requires_grad: bool = False
+) -> Tensor:
     """A tensor of ones."""
     return construct(_array_function("ones"), shape, dtype, device, requires_grad)
 
 
 @named
 def full(
-    shape: ShapeLike, fill_value: Operand, dtype: DTypeLike = None, device: str | None = None, requires_grad: bool = False
+    shape: ShapeLike,
+    fill_value: Operand,
+    dtype: DTypeLike = None,
+    device: str | None = None,
+    requires_grad: bool = False,
 ) -> Tensor:
     """A tensor filled with `fill_value`, in the dtype that `tensor` would give it."""
     value = tensor(fill_value, dtype, device)
@@ -69,33 +81,45 @@ def _like(x: Operand, dtype: DTypeLike, device: str | None) -> tuple[devices.Sha
 
 
 @named
-def empty_like(x: Operand, dtype: DTypeLike = None, device: str | None = None, requires_grad: bool = False) -> Tensor:
+def empty_like(
+    x: Operand, dtype: DTypeLike = None, device: str | None = None, requires_grad: bool = False
+) -> Tensor:
     """`empty` with the shape, dtype and device of `x`."""
     return empty(*_like(x, dtype, device), requires_grad)
 
 
 @named
-def zeros_like(x: Operand, dtype: DTypeLike = None, device: str | None = None, requires_grad: bool = False) -> Tensor:
+def zeros_like(
+    x: Operand, dtype: DTypeLike = None, device: str | None = None, requires_grad: bool = False
+) -> Tensor:
     """`zeros` with the shape, dtype and device of `x`."""
     return zeros(*_like(x, dtype, device), requires_grad)
 
 
 @named
-def ones_like(x: Operand, dtype: DTypeLike = None, device: str | None = None, requires_grad: bool = False) -> Tensor:
+def ones_like(
+    x: Operand, dtype: DTypeLike = None, device: str | None = None, requires_grad: bool = False
+) -> Tensor:
     """`ones` with the shape, dtype and device of `x`."""
     return ones(*_like(x, dtype, device), requires_grad)
 
 
 @named
 def full_like(
-    x: Operand, fill_value: Operand, dtype: DTypeLike = None, device: str | None = None, requires_grad: bool = False
+    x: Operand,
+    fill_value: Operand,
+    dtype: DTypeLike = None,
+    device: str | None = None,
+    requires_grad: bool = False,
 ) -> Tensor:
     """`full` with the shape, dtype and device of `x`."""
     shape, dtype, device = _like(x, dtype, device)
     return full(shape, fill_value, dtype, device, requires_grad)
 
 
-def _from_host(values: np.ndarray[Any, Any], dtype: DTypeLike, device: str | None, requires_grad: bool) -> Tensor:
+def _from_host(
+    values: np.ndarray[Any, Any], dtype: DTypeLike, device: str | None, requires_grad: bool
+) -> Tensor:
     if dtype is None and values.dtype == np.float64:
         dtype = dtypes.float32
     return tensor(values, dtype, device, requires_grad)
@@ -129,12 +153,19 @@ def linspace(
     requires_grad: bool = False,
 ) -> Tensor:
     """`num` evenly spaced values from `start` to `stop`."""
-    return _from_host(np.linspace(np.asarray(start), np.asarray(stop), num, endpoint), dtype, device, requires_grad)
+    return _from_host(
+        np.linspace(np.asarray(start), np.asarray(stop), num, endpoint), dtype, device, requires_grad
+    )
 
 
 @named
 def eye(
-    N: int, M: int | None = None, k: int = 0, dtype: DTypeLike = None, device: str | None = None, requires_grad: bool = False
+    N: int,
+    M: int | None = None,
+    k: int = 0,
+    dtype: DTypeLike = None,
+    device: str | None = None,
+    requires_grad: bool = False,
 ) -> Tensor:
     """An N by M matrix with ones on the diagonal `k` places above the main one."""
     return _from_host(np.eye(N, M, k), dtype, device, requires_grad)

@@ -75,7 +75,9 @@ class At:
         x = self._x
         if x.dtype not in dtypes.FLOATS and as_tensor(values, x.device).dtype in dtypes.FLOATS:
             raise TypeError(f"expected values that fit in {x.dtype}, got floats; convert one with astype")
-        values = as_tensor(values if hasattr(values, "dtype") else tensor(values, x.dtype, x.device), x.device)
+        values = as_tensor(
+            values if hasattr(values, "dtype") else tensor(values, x.dtype, x.device), x.device
+        )
         with devices.use(x.device):
             selection = x._select(self._where)
             spare = values.ndim - selection.ndim

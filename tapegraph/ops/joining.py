@@ -42,7 +42,9 @@ def concatenate(arrays: Iterable[Operand], axis: int | None = 0) -> Tensor:
 @op(higher_order=True)
 def _concatenate(members: list[Tensor], axis: int) -> Result:
     if len({(x.ndim, x.shape[:axis], x.shape[axis + 1 :]) for x in members}) > 1:
-        raise ValueError(f"expected shapes that differ only along axis {axis}, got {[x.shape for x in members]}")
+        raise ValueError(
+            f"expected shapes that differ only along axis {axis}, got {[x.shape for x in members]}"
+        )
     y = devices.xp_on(members[0].device).concatenate(operands.as_arrays(members), axis)
     edges = [0, *itertools.accumulate(x.shape[axis] for x in members)]
     return Tensor(y), lambda gy: _split(gy, edges, axis)
@@ -82,7 +84,9 @@ def _split(x: Tensor, edges: list[int], axis: int) -> tuple[list[Tensor], Backwa
     layouts = [(part.shape, part.dtype, part.device) for part in parts]
 
     def backward(*gys: Tensor | None) -> Tensor:
-        return _concatenate([zeros(*like) if gy is None else gy for gy, like in zip(gys, layouts, strict=True)], axis)
+        return _concatenate(
+            [zeros(*like) if gy is None else gy for gy, like in zip(gys, layouts, strict=True)], axis
+        )
 
     return parts, backward
 
@@ -120,7 +124,9 @@ def _pairs(values: np.ndarray[Any, Any], ndim: int, what: str) -> np.ndarray[Any
 @op(higher_order=True)
 def _pad(x: Tensor, widths: list[list[int]], values: list[list[float]]) -> Result:
     inside = tuple(slice(before, before + n) for n, (before, _) in zip(x.shape, widths, strict=True))
-    y = devices.xp_on(x.device).empty([n + sum(pair) for n, pair in zip(x.shape, widths, strict=True)], x.dtype)
+    y = devices.xp_on(x.device).empty(
+        [n + sum(pair) for n, pair in zip(x.shape, widths, strict=True)], x.dtype
+    )
     y[inside] = x.data
     for axis, (kept, (before, after)) in enumerate(zip(inside, values, strict=True)):
         y[_along(axis, slice(kept.start))] = before

@@ -51,7 +51,9 @@ def reshape(x: Operand, shape: int | Sequence[int]) -> Result:
     if lengths.count(-1) == 1 and known > 0:
         lengths = tuple([x.size // known if n == -1 else n for n in lengths])
     if min(lengths, default=0) < 0 or math.prod(lengths) != x.size:
-        raise ValueError(f"expected a shape for the {x.size} elements of {before}, with at most one -1, got {shape}")
+        raise ValueError(
+            f"expected a shape for the {x.size} elements of {before}, with at most one -1, got {shape}"
+        )
     return Tensor(x.data.reshape(lengths)), lambda gy: reshape(gy, before)
 
 
@@ -120,7 +122,9 @@ def permute(x: Operand, *axes: int | Sequence[int]) -> Result:
     """A view whose axis i is axis `axes[i]` of `x`."""
     x = as_tensor(x)
     order = _permutation(checks.unpack(axes), x.ndim)
-    return Tensor(x.data.transpose(order)), lambda gy: permute(gy, sorted(range(len(order)), key=order.__getitem__))
+    return Tensor(x.data.transpose(order)), lambda gy: permute(
+        gy, sorted(range(len(order)), key=order.__getitem__)
+    )
 
 
 @named
@@ -176,7 +180,9 @@ def transpose_batch(x: Operand, batch_size: int) -> Result:
     """
     x, batch = as_tensor(x), checks.integer(batch_size, "batch_size")
     if batch < 1 or x.ndim == 0 or len(x) % batch:
-        raise ValueError(f"expected a positive batch_size that divides the rows of shape {x.shape}, got {batch}")
+        raise ValueError(
+            f"expected a positive batch_size that divides the rows of shape {x.shape}, got {batch}"
+        )
     steps = len(x) // batch
     y = x.data.reshape(steps, batch, *x.shape[1:]).swapaxes(0, 1).copy(order="C").reshape(x.shape)
     return Tensor(y), lambda gy: transpose_batch(gy, steps or 1)

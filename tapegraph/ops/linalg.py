@@ -23,7 +23,9 @@ def matmul(a: Operand, b: Operand) -> Result:
     if not rows or not columns or rows[-1] != columns[-2]:
         raise ValueError(f"expected shapes (..., n, k) and (..., k, m), got {left_shape} and {right_shape}")
     try:
-        batch = np.broadcast_shapes(rows[:-2], columns[:-2]) if columns[:-2] not in ((), rows[:-2]) else rows[:-2]
+        batch = (
+            np.broadcast_shapes(rows[:-2], columns[:-2]) if columns[:-2] not in ((), rows[:-2]) else rows[:-2]
+        )
     except ValueError:
         raise ValueError(f"expected batch axes that broadcast, got {left_shape} and {right_shape}") from None
     product = (*batch, rows[-2], columns[-1])

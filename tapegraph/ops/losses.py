@@ -103,7 +103,9 @@ def _expected_loss(logits: Tensor, shares: Tensor, weight: Tensor | None, axis: 
     return -(keep(log_p, (shares != 0) | (log_p != -math.inf)) * shares).sum(axis)
 
 
-def _label_loss(logits: Tensor, labels: Tensor, weight: Tensor | None, axis: int, reduction: str, smoothing: float) -> Tensor:
+def _label_loss(
+    logits: Tensor, labels: Tensor, weight: Tensor | None, axis: int, reduction: str, smoothing: float
+) -> Tensor:
     if weight is None and not smoothing:
         return _cross_entropy(logits, labels, axis, reduction)
     counted = labels >= 0

@@ -165,7 +165,10 @@ def erf(x: Operand) -> Result:
 def hypot(a: Operand, b: Operand) -> Result:
     """`sqrt(a**2 + b**2)`, without overflow. The gradient at the origin is 0."""
     y = _of_floats("hypot", a, b)
-    return y, (lambda gy: gy * (a / where(y == 0, math.inf, y)), lambda gy: gy * (b / where(y == 0, math.inf, y)))
+    return y, (
+        lambda gy: gy * (a / where(y == 0, math.inf, y)),
+        lambda gy: gy * (b / where(y == 0, math.inf, y)),
+    )
 
 
 @op(higher_order=True)

@@ -82,7 +82,9 @@ def broadcast_shape(values: Sequence[Any]) -> devices.Shape:
     try:
         return np.broadcast_shapes(*shapes)
     except ValueError:
-        raise ValueError(f"expected shapes that broadcast together, got {' and '.join(map(str, shapes))}") from None
+        raise ValueError(
+            f"expected shapes that broadcast together, got {' and '.join(map(str, shapes))}"
+        ) from None
 
 
 def tensors(*operands: Operand) -> list[Tensor]:

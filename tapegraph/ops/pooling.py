@@ -41,19 +41,28 @@ def max_pool2d(
     checks.require_float(x)
     if x.ndim not in (3, 4):
         raise ValueError(f"expected an input (N, C, H, W) or (C, H, W), got {x.shape}")
-    window = sliding(x.shape[-2:], kernel_size, kernel_size if stride is None else stride, padding, dilation, ceil_mode)
+    window = sliding(
+        x.shape[-2:], kernel_size, kernel_size if stride is None else stride, padding, dilation, ceil_mode
+    )
     if window.has_empty_window:
         raise ValueError(
             f"a window holds only padding, with spatial size {window.input}, kernel_size {window.kernel}, "
             f"padding {window.padding} and dilation {window.dilation}"
         )
-    if any(2 * p > d * (k - 1) + 1 for p, d, k in zip(window.padding, window.dilation, window.kernel, strict=True)):
-        raise ValueError(f"expected padding of at most half the window, got {padding} for kernel_size {kernel_size}")
+    if any(
+        2 * p > d * (k - 1) + 1
+        for p, d, k in zip(window.padding, window.dilation, window.kernel, strict=True)
+    ):
+        raise ValueError(
+            f"expected padding of at most half the window, got {padding} for kernel_size {kernel_size}"
+        )
     return _max_pool2d(x, window, return_indices)
 
 
 @op(higher_order=True)
-def _max_pool2d(x: Tensor, window: Window, return_indices: bool) -> tuple[Tensor | tuple[Tensor, Tensor], Backward]:
+def _max_pool2d(
+    x: Tensor, window: Window, return_indices: bool
+) -> tuple[Tensor | tuple[Tensor, Tensor], Backward]:
     values, taps = kernels.max_pool(x.data, window)
     y, winners = Tensor(values), Tensor(taps)
     result = (y, Tensor(kernels.flat_indices(taps, window))) if return_indices else y
@@ -62,9 +71,13 @@ def _max_pool2d(x: Tensor, window: Window, return_indices: bool) -> tuple[Tensor
 
 @op(higher_order=True)
 def _to_winners(y: Tensor, winners: Tensor, window: Window) -> Result:
-    return Tensor(kernels.to_winners(y.data, winners.data, window)), lambda gx: _from_winners(gx, winners, window)
+    return Tensor(kernels.to_winners(y.data, winners.data, window)), lambda gx: _from_winners(
+        gx, winners, window
+    )
 
 
 @op(higher_order=True)
 def _from_winners(x: Tensor, winners: Tensor, window: Window) -> Result:
-    return Tensor(kernels.from_winners(x.data, winners.data, window)), lambda gy: _to_winners(gy, winners, window)
+    return Tensor(kernels.from_winners(x.data, winners.data, window)), lambda gy: _to_winners(
+        gy, winners, window
+    )

@@ -20,20 +20,28 @@ def _float_dtype(dtype: DTypeLike) -> DTypeLike:
 
 
 @named
-def rand(*shape: ShapeLike, dtype: DTypeLike = None, device: str | None = None, requires_grad: bool = False) -> Tensor:
+def rand(
+    *shape: ShapeLike, dtype: DTypeLike = None, device: str | None = None, requires_grad: bool = False
+) -> Tensor:
     """Uniform numbers in [0, 1). The shape is `rand(2, 3)` or `rand((2, 3))`."""
     return construct(random.uniform, checks.unpack(shape), _float_dtype(dtype), device, requires_grad)
 
 
 @named
-def randn(*shape: ShapeLike, dtype: DTypeLike = None, device: str | None = None, requires_grad: bool = False) -> Tensor:
+def randn(
+    *shape: ShapeLike, dtype: DTypeLike = None, device: str | None = None, requires_grad: bool = False
+) -> Tensor:
     """Standard normal numbers. The shape is `randn(2, 3)` or `randn((2, 3))`."""
     return construct(random.normal, checks.unpack(shape), _float_dtype(dtype), device, requires_grad)
 
 
 @named
 def randint(
-    low: int, high: int | None = None, size: ShapeLike = (), dtype: DTypeLike = "int64", device: str | None = None
+    low: int,
+    high: int | None = None,
+    size: ShapeLike = (),
+    dtype: DTypeLike = "int64",
+    device: str | None = None,
 ) -> Tensor:
     """Integers from `low` up to but not including `high`, or from 0 up to `low`. The range is at most 2**53."""
     first, stop = checks.integers((0, low) if high is None else (low, high), "low and high")

@@ -85,7 +85,9 @@ def prod(x: Operand, axis: Axes = None, dtype: DTypeLike = None, *, keepdims: bo
     x = as_tensor(x)
     reduction = _Reduction(x, axis, keepdims, dtype)
     work = dtypes.accumulator(reduction.dtype)
-    return reduction.run("prod", x), lambda gy: reduction.align(gy) * reduction.by_rows(_others, x.astype(work))
+    return reduction.run(
+        "prod", x
+    ), lambda gy: reduction.align(gy) * reduction.by_rows(_others, x.astype(work))
 
 
 def _others(rows: Tensor) -> Tensor:
@@ -177,7 +179,12 @@ def std(x: Operand, axis: Axes = None, *, ddof: float = 0, keepdims: bool = Fals
     x = as_tensor(x)
     reduction = _Reduction(x, axis, keepdims)
     y = reduction.run("std", x, ddof=ddof)
-    return y, lambda gy: _scaled_deviations(x, reduction, ddof) * reduction.align(_wide(gy) / where(y == 0, math.inf, y))
+    return (
+        y,
+        lambda gy: (
+            _scaled_deviations(x, reduction, ddof) * reduction.align(_wide(gy) / where(y == 0, math.inf, y))
+        ),
+    )
 
 
 @op(higher_order=True)
@@ -189,7 +196,9 @@ def logsumexp(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Resul
     xp, array = devices.xp_on(x.device), cast(x.data, dtypes.accumulator(reduction.dtype))
     top = array.max(axis=reduction.axes, keepdims=True)
     is_finite = xp.isfinite(top)
-    total = xp.exp(xp.where(is_finite, array, 0) - xp.where(is_finite, top, 0)).sum(axis=reduction.axes, keepdims=True)
+    total = xp.exp(xp.where(is_finite, array, 0) - xp.where(is_finite, top, 0)).sum(
+        axis=reduction.axes, keepdims=True
+    )
     y = top + xp.log(total)
     y = reduction.finish(y if keepdims else y.squeeze(reduction.axes))
     return y, lambda gy: reduction.align(gy) * reduction.by_rows(softmax, x)

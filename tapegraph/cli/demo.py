@@ -1,0 +1,92 @@
+"""`python -m tapegraph demo`: trains a small convolutional network, using only the public API."""
+
+import math
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from tqdm import tqdm
+
+import tapegraph as tg
+from tapegraph import nn, optim
+from tapegraph.cli import datasets
+from tapegraph.viz import render
+
+DIGITS_EPOCHS = 40
+FOLDER_EPOCHS = 15
+_BATCH = 64
+_TEST_BATCH = 500
+_RATE = 2e-3
+
+
+def network(height: int, width: int, classes: int, device: str | None = None) -> nn.Sequential:
+    """The demo's model, for images (N, 1, height, width) scaled to [0, 1]."""
+    return nn.Sequential(
+        nn.Conv2d(1, 32, 3, padding=1, device=device),
+        nn.ReLU(),
+        nn.MaxPool2d(2, ceil_mode=True),
+        nn.Conv2d(32, 64, 3, padding=1, device=device),
+        nn.ReLU(),
+        nn.MaxPool2d(2, ceil_mode=True),
+        nn.Flatten(),
+        nn.Dropout(0.25),
+        nn.Linear(64 * math.ceil(height / 4) * math.ceil(width / 4), 128, device=device),
+        nn.ReLU(),
+        nn.Dropout(0.25),
+        nn.Linear(128, classes, device=device),
+    )
+
+
+def run(out: Path, device: str | None, data: Path | None, epochs: int | None) -> None:
+    device = tg.zeros((), device=device).device
+    train, test = datasets.digits() if data is None else datasets.from_folder(data)
+    # What could stop the results from being written should do so before the training.
+    if render.renderer() is None:
+        raise RuntimeError(f"the demo draws its graph, which needs Graphviz: {datasets.INSTALL}")
+    out.mkdir(parents=True, exist_ok=True)
+    tempfile.TemporaryFile(dir=out).close()
+
+    brightest = max(abs(float(train.images.max())), abs(float(train.images.min()))) or 1.0
+    train_images, test_images = (
+        tg.tensor(s.images[:, None], "float32", device) / brightest for s in (train, test)
+    )
+    height, width = train.images.shape[1:]
+    classes = int(max(train.labels.max(), test.labels.max())) + 1
+    print(
+        f"{len(train_images)} training and {len(test_images)} test images of {height}x{width}, on {device}",
+        flush=True,
+    )
+
+    tg.manual_seed(0)
+    model = network(height, width, classes, device)
+    graph = _train(
+        model, train_images, train.labels, epochs or (DIGITS_EPOCHS if data is None else FOLDER_EPOCHS)
+    )
+    model.eval()
+    starts = range(0, len(test_images), _TEST_BATCH)
+    guesses = tg.concatenate([model(test_images[i : i + _TEST_BATCH]).argmax(axis=1) for i in starts])
+    print(f"test accuracy: {np.mean(guesses.numpy() == test.labels):.4f}")
+
+    tg.save(out / "model.safetensors", model.state_dict())
+    graph.draw(out / "graph.svg")
+    print(f"wrote {out / 'model.safetensors'} and {out / 'graph.svg'}")
+
+
+def _train(model: nn.Module, images: tg.Tensor, labels: np.typing.NDArray[np.int64], epochs: int) -> tg.Graph:
+    """Adam with a cosine schedule. Returns the last step's graph."""
+    opt = optim.Adam(model.parameters(), lr=_RATE)
+    batches = math.ceil(len(images) / _BATCH)
+    with tqdm(total=epochs * batches, unit="step", mininterval=0.5) as progress:
+        for epoch in range(epochs):
+            for number, batch in enumerate(np.array_split(tg.randperm(len(images), "cpu").numpy(), batches)):
+                opt.lr = _RATE * (1 + math.cos(math.pi * (epoch + number / batches) / epochs)) / 2
+                x = images[batch]
+                x.name = "images"
+                with tg.Graph() as g:
+                    loss = tg.cross_entropy(model(x), labels[batch])
+                opt.zero_grad()
+                g.backward(loss)
+                opt.step()
+                progress.update()
+            progress.set_postfix(epoch=epoch + 1, loss=f"{loss.item():.3f}", refresh=False)
+    return g

@@ -1,0 +1,6 @@
+"""Optimizers."""
+
+from tapegraph.optim.optimizer import Optimizer
+from tapegraph.optim.rules import SGD, Adam
+
+__all__ = ["SGD", "Adam", "Optimizer"]

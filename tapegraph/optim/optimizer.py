@@ -1,0 +1,165 @@
+"""What every optimizer shares: parameter groups, state, and the step."""
+
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from tapegraph.engine import writes
+from tapegraph.engine.create import as_tensor
+from tapegraph.engine.errors import named
+from tapegraph.engine.state import no_grad
+from tapegraph.engine.tensor import LEAF, Tensor
+from tapegraph.kernels import devices, dtypes
+from tapegraph.kernels.devices import Array
+from tapegraph.kernels.elementwise import widen
+
+Group = dict[str, Any]
+Params = Iterable[Tensor] | Iterable[Group]
+
+
+class Optimizer:
+    """The base of the optimizers. `param_groups` holds the settings, and `state` what is kept per parameter.
+
+    State and arithmetic are float32 for 16-bit parameters.
+    """
+
+    def __init__(self, params: Params, defaults: Group) -> None:
+        self.defaults = defaults
+        self.param_groups: list[Group] = []
+        self.state: dict[Tensor, dict[str, Any]] = {}
+        if isinstance(params, Tensor | set) or not isinstance(params, Iterable):
+            raise TypeError(
+                f"{self._name}: expected a list of tensors or of groups, such as model.parameters(), "
+                f"got {type(params).__name__}"
+            )
+        given = list(params)
+        if not given:
+            raise ValueError(f"{self._name}: expected at least one parameter, got none")
+        groups: list[Any] = given if isinstance(given[0], dict) else [{"params": given}]
+        for group in groups:
+            self.add_param_group(group)
+
+    @property
+    def _name(self) -> str:
+        return type(self).__name__
+
+    @property
+    def lr(self) -> float:
+        """The learning rate of every group. It raises if their rates differ."""
+        rates = [group["lr"] for group in self.param_groups]
+        if any(rate != rates[0] for rate in rates):
+            raise ValueError(f"{self._name}: the groups' rates differ ({rates}); use param_groups[i]['lr']")
+        return float(rates[0])
+
+    @lr.setter
+    def lr(self, rate: float) -> None:
+        self._check({**self.param_groups[0], "lr": rate})
+        _ = self.lr  # setting one rate would wipe out a difference between the groups
+        for group in self.param_groups:
+            group["lr"] = float(rate)
+
+    def add_param_group(self, group: Group) -> None:
+        """Add `{"params": [...], setting: value, ...}`. A tensor listed twice in it counts once."""
+        if "params" not in group:
+            raise ValueError(f"{self._name}: expected a group to have the key 'params', got {list(group)}")
+        params = [group["params"]] if isinstance(group["params"], Tensor) else list(group["params"])
+        taken = {p for other in self.param_groups for p in other["params"]}
+        for p in params:
+            if not isinstance(p, Tensor):
+                raise TypeError(f"{self._name}: expected tensors to optimize, got {type(p).__name__}")
+            if p._kind > LEAF:
+                raise ValueError(
+                    f"{self._name}: expected leaves to optimize, got an op's result of shape {p.shape}"
+                )
+            if p in taken:
+                raise ValueError(
+                    f"{self._name}: a parameter of shape {p.shape} is in two groups; keep it in one"
+                )
+        group = {**self.defaults, **group, "params": list(dict.fromkeys(params))}
+        self._check(group)
+        self.param_groups.append(group)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for p in self._parameters():
+            if set_to_none or p.grad is None:
+                p.grad = None
+            else:
+                p.grad.assign(0)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update each parameter that has a gradient. `closure` is called first, and its result returned."""
+        loss = None if closure is None else closure()
+        if all(p.grad is None for p in self._parameters()):
+            warnings.warn(
+                f"{self._name}.step: no parameter has a gradient; call g.backward(loss) first", stacklevel=2
+            )
+        for group in self.param_groups:
+            for p in group["params"]:
+                if p.grad is None:
+                    continue
+                devices.require_writable(p._data)
+                state = self.state.setdefault(p, {})
+                state.update(_follow(state, p))
+                with devices.use(p.device):
+                    weight, gradient = widen(p._data), widen(p.grad._data)
+                    self._update(weight, -gradient if group["maximize"] else gradient, state, group)
+                    if weight is not p._data:
+                        p._data[...] = weight
+                writes.stamp(p._data)
+        return loss
+
+    def state_dict(self) -> dict[str, Any]:
+        """A snapshot of the state and the settings, laid out as PyTorch's."""
+        numbers = {p: number for number, p in enumerate(self._parameters())}
+        return {
+            "state": {
+                numbers[p]: _follow(state, p, copy=True) for p, state in self.state.items() if p in numbers
+            },
+            "param_groups": [{**g, "params": [numbers[p] for p in g["params"]]} for g in self.param_groups],
+        }
+
+    @named
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Go back to a snapshot from an optimizer of the same kind, on parameters of the same shapes."""
+        if not isinstance(state_dict, Mapping) or not {"state", "param_groups"} <= set(state_dict):
+            raise ValueError("expected an optimizer's state_dict, with the keys 'state' and 'param_groups'")
+        saved = state_dict["param_groups"]
+        expected, got = ([len(group["params"]) for group in groups] for groups in (self.param_groups, saved))
+        if got != expected:
+            raise ValueError(f"expected groups of {expected} parameters, got {got}")
+        for group in saved:
+            if missing := sorted(set(self.defaults) - set(group)):
+                raise ValueError(f"expected the state of {self._name}, got settings without {missing}")
+            self._check(group)
+        numbered = dict(zip((n for group in saved for n in group["params"]), self._parameters(), strict=True))
+        self.state = {
+            numbered[n]: _follow(state, numbered[n], copy=True) for n, state in state_dict["state"].items()
+        }
+        for group, settings in zip(self.param_groups, saved, strict=True):
+            group.update(settings, params=group["params"])
+
+    def _parameters(self) -> list[Tensor]:
+        return [p for group in self.param_groups for p in group["params"]]
+
+    def _check(self, group: Group) -> None:
+        for name in "lr", "weight_decay", "momentum", "eps":
+            if name in group and not group[name] >= 0:
+                raise ValueError(f"{self._name}: expected {name} of at least 0, got {group[name]}")
+
+    def _update(self, weight: Array, gradient: Array, state: dict[str, Any], group: Group) -> None:
+        """Change `weight` and `state` in place, and leave `gradient` alone."""
+        raise NotImplementedError
+
+
+def _follow(state: Mapping[str, Any], p: Tensor, copy: bool = False) -> dict[str, Any]:
+    """`state` with its tensors on the parameter's device, and in the dtype of its arithmetic."""
+    result, dtype = dict(state), dtypes.accumulator(p.dtype)
+    for name, value in state.items():
+        if name == "step":
+            result[name] = int(value)
+        elif value is not None and (copy or value.device != p.device or value.dtype != dtype):
+            if value.shape != p.shape:
+                raise ValueError(f"expected {name} of the parameter's shape, {p.shape}, got {value.shape}")
+            with no_grad():
+                result[name] = as_tensor(value).to(p.device).astype(dtype).copy()
+    return result
