@@ -59,7 +59,7 @@ def load(path: str | os.PathLike[str], device: str | None = None) -> Any:
     name = os.fspath(path)
     content = Path(name).read_bytes()
     try:
-        entries = dict(safetensors.deserialize(content))
+        entries = dict(safetensors.deserialize(content))  # type: ignore[no-untyped-call]
     except safetensors.SafetensorError as error:
         is_pickle = content.startswith((b"PK", b"\x80"))
         hint = "; it looks like a pickle or zip file, which load never reads" * is_pickle

@@ -28,7 +28,7 @@ def tensor(
     Tensor([1., 2.], dtype=float32)
     """
     device = devices.resolve(device)
-    array = data._untracked("making a new tensor", _NEW_LEAF) if isinstance(data, Tensor) else data
+    array: Array = data._untracked("making a new tensor", _NEW_LEAF) if isinstance(data, Tensor) else data
     dtype = None if dtype is None else dtypes.resolve(dtype)
     if not devices.is_array(array):
         array = _from_python(array, dtype)

@@ -102,7 +102,8 @@ class _Trace:
             output = f(*args, **kwargs)
         if has_aux and not (isinstance(output, tuple | list) and len(output) == 2):
             raise TypeError(f"{name}: with has_aux, expected the function to return a pair (value, aux)")
-        output, self.aux = output if has_aux else (output, None)
+        self.aux: Any = output[1] if has_aux else None
+        output = output[0] if has_aux else output
         self.output = _map(lambda y: y if isinstance(y, Tensor) else as_tensor(y, device), output)
         self.value = _map(identity, self.output)
 

@@ -57,4 +57,4 @@ def floating(dtype: DType) -> DType:
 
 def epsilon(dtype: DType) -> float:
     """The gap between 1 and the next number of a float dtype."""
-    return float(ml_dtypes.finfo(dtype).eps)
+    return 2.0**-7 if dtype == bfloat16 else float(np.finfo(dtype).eps)

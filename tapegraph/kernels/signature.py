@@ -25,7 +25,7 @@ C_NAMES: dict[DType, str] = {
         ("float64", "double"),
     ]
 }
-C_TYPES = {name: dtype for dtype, name in C_NAMES.items()} | {
+C_TYPES: dict[str, DType] = {name: dtype for dtype, name in C_NAMES.items()} | {
     "unsigned": np.dtype("uint32"),
     "size_t": np.dtype("uint64"),
     "long": np.dtype("long"),

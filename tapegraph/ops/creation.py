@@ -137,8 +137,9 @@ def arange(
     """Evenly spaced values from `start` up to `stop`, or from 0 up to `start`. Integers give int64."""
     if step == 0:
         raise ValueError("expected a step other than 0")
-    limits = [np.asarray(each)[()] for each in ((0, start) if stop is None else (start, stop))]
-    return _from_host(np.arange(limits[0], limits[1], np.asarray(step)[()]), dtype, device, requires_grad)
+    given = (0, start, step) if stop is None else (start, stop, step)
+    limits = [np.asarray(each).item() for each in given]
+    return _from_host(np.arange(*limits), dtype, device, requires_grad)
 
 
 @named

@@ -107,7 +107,7 @@ def pad(x: Operand, pad_width: Any, mode: str = "constant", *, constant_values: 
     if mode not in _COPYING_MODES:
         raise ValueError(f"expected mode to be one of {('constant', *_COPYING_MODES)}, got {mode!r}")
     y = x.copy() if not widths.any() else x
-    for axis in np.flatnonzero(widths.any(axis=1)):
+    for axis in np.flatnonzero(widths.any(axis=1)).tolist():
         y = y[_along(axis, np.pad(np.arange(x.shape[axis]), widths[axis], mode))]  # type: ignore[call-overload]
     return y
 

@@ -1,0 +1,170 @@
+"""The table of op cases. Each function is called with `m` as tapegraph, and again with `m` as the reference."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+import tapegraph as tg
+from tests import reference
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    name: str
+    function: object
+    shapes: tuple
+    within: tuple  # the range of the inputs
+
+
+CASES = []
+
+
+def case(name, function, *shapes, within=(-2, 2)):
+    CASES.append(Case(name, function, shapes, within))
+
+
+def call(name, *shapes, within=(-2, 2), **options):
+    """A case that calls the function `name` on its inputs."""
+    label = "-".join([name, *(f"{key}={value}" for key, value in options.items())])
+    label += "-" + ",".join("x".join(map(str, shape)) or "scalar" for shape in shapes)
+    case(label.replace(" ", ""), lambda m, *xs: getattr(m, name)(*xs, **options), *shapes, within=within)
+
+
+def at_set(m, x, index, values):
+    return x.at[index].set(values) if m is tg else reference.at_set(x, index, values)
+
+
+def at_add(m, x, index, values):
+    return x.at[index].add(values) if m is tg else reference.at_add(x, index, values)
+
+
+POSITIVE, UNIT = (0.3, 2), (-0.8, 0.8)
+MATRIX, CUBE = (2, 3), (2, 3, 4)
+MASK = np.array([[True, False, True], [False, False, True]])
+
+for name in ["negative", "abs", "sign", "square", "exp", "exp2", "expm1", "sin", "cos", "arctan", "sinh"]:
+    call(name, MATRIX)
+for name in ["cosh", "tanh", "arcsinh", "sigmoid", "erf", "floor", "ceil", "round", "relu", "copy"]:
+    call(name, MATRIX)
+for name in ["log", "log2", "log10", "log1p", "sqrt", "reciprocal"]:
+    call(name, MATRIX, within=POSITIVE)
+for name in ["tan", "arcsin", "arccos", "arctanh"]:
+    call(name, MATRIX, within=UNIT)
+call("arccosh", MATRIX, within=(1.2, 2))
+call("exp", ())
+
+for name in ["add", "subtract", "multiply", "maximum", "minimum", "hypot", "arctan2", "logaddexp"]:
+    call(name, (2, 1, 3), (4, 1))
+    case(f"{name}-number", lambda m, x, name=name: getattr(m, name)(x, 0.5), MATRIX)
+    case(f"{name}-list", lambda m, x, name=name: getattr(m, name)([0.5, -1, 0.25], x), MATRIX)
+for name in ["divide", "power", "remainder", "floor_divide"]:
+    call(name, (2, 1), (3,), within=POSITIVE)
+    case(f"{name}-number", lambda m, x, name=name: getattr(m, name)(x, 0.75), MATRIX, within=POSITIVE)
+    case(f"{name}-list", lambda m, x, name=name: getattr(m, name)([2, 1.5, 0.5], x), MATRIX, within=POSITIVE)
+call("multiply", (), MATRIX)
+case(
+    "operators",
+    lambda m, a, b: (1 - a) * (b + 2) / (3 + a**2) - 2**b + (+a) * -b + abs(a) % 0.5,
+    MATRIX,
+    (3,),
+)
+case("same-operand", lambda m, x: x * x - x, MATRIX)
+case("integer-powers", lambda m, x: x**0 + x**1 + x**2 + x**3, MATRIX)
+case("where", lambda m, a, b: m.where(MASK, a, b), (3,), (2, 1))
+case("where-number", lambda m, x: m.where(x > 0, x, -0.5), MATRIX)
+case("clip-numbers", lambda m, x: m.clip(x, -0.5, 1), CUBE)
+case("clip-one-side", lambda m, x: x.clip(max=0.25) + x.clip(min=-1), MATRIX)
+call("clip", (4, 3), (3,), (4, 1))
+
+for name in ["sum", "mean", "prod", "max", "min", "var", "std", "logsumexp"]:
+    within = (0.6, 1.4) if name == "prod" else (-2, 2)
+    call(name, MATRIX, within=within)
+    call(name, CUBE, within=within, axis=1)
+    call(name, CUBE, within=within, axis=(-1, 0), keepdims=True)
+call("sum", ())
+call("sum", MATRIX, axis=())
+call("var", CUBE, axis=-1, ddof=1)
+call("std", CUBE, axis=1, ddof=1)
+call("cumsum", MATRIX)
+call("cumsum", CUBE, axis=1)
+
+call("reshape", CUBE, shape=(4, -1))
+call("ravel", CUBE)
+call("flatten", (2, 3, 2, 2), start_axis=1, end_axis=2)
+call("as_contiguous", CUBE)
+call("transpose", CUBE)
+call("transpose", CUBE, axes=(1, 2, 0))
+call("swapaxes", CUBE, axis1=0, axis2=-1)
+call("moveaxis", CUBE, source=(0, 1), destination=(-1, 0))
+call("squeeze", (1, 3, 1))
+call("squeeze", (1, 3, 1), axis=-1)
+call("expand_dims", MATRIX, axis=(0, -1))
+call("broadcast_to", (3, 1), shape=(2, 3, 4))
+call("flip", CUBE)
+call("flip", CUBE, axis=1)
+call("transpose_batch", (6, 2, 2), batch_size=2)
+case("view", lambda m, x: m.view(x, -1, 2, 3), CUBE)
+case("permute", lambda m, x: m.permute(x, -1, 0, 1), CUBE)
+case("properties", lambda m, x: x.T + x.mT.reshape(4, 3, 2), CUBE)
+case("concatenate", lambda m, a, b: m.concatenate([a, b, a], axis=-1), MATRIX, (2, 1))
+case("concatenate-flat", lambda m, a, b: m.concatenate([a, b], axis=None), MATRIX, (2,))
+case("stack", lambda m, a, b: m.stack([a, b], axis=1), MATRIX, MATRIX)
+case("split-sections", lambda m, x: m.split(x, 2, axis=-1)[1], CUBE)
+case("split-indices", lambda m, x: m.concatenate(m.split(x, [1, -1, 9])[::-1]), (5, 2))
+case("split-overlapping", lambda m, x: m.concatenate(m.split(x, [3, 1])), (5,))
+call("pad", MATRIX, pad_width=((1, 0), (2, 1)), constant_values=((0.5, 1), (-1, 2)))
+for mode in ["constant", "reflect", "symmetric", "edge", "wrap"]:
+    call("pad", MATRIX, pad_width=(1, 4), mode=mode)
+
+INDICES = {
+    "integer": np.s_[1],
+    "element": np.s_[1, -1, 2],
+    "slices": np.s_[:, ::-1, None, 1:4:2],
+    "repeats": np.s_[[1, 0, 1, -1]],
+    "neighbours": np.s_[:, [[0], [2]], [1, 1, 3]],
+    "apart": np.s_[[0, 1, 0], :, [2, 0, 2]],
+    "mask": np.s_[MASK],
+}
+for label, index in INDICES.items():
+    shape = np.zeros(CUBE)[index].shape
+    case(f"index-{label}", lambda m, x, index=index: x[index], CUBE)
+    case(f"at-set-{label}", lambda m, x, v, index=index: at_set(m, x, index, v), CUBE, shape)
+    case(f"at-add-{label}", lambda m, x, v, index=index: at_add(m, x, index, v), CUBE, shape[-1:])
+case("at-set-broadcast", lambda m, x, v: at_set(m, x, [0, 1, 0], v), MATRIX, (3,))
+
+for shapes in [
+    [(2, 3), (3, 4)],
+    [(3,), (3,)],
+    [(2, 3), (3,)],
+    [(3,), (3, 2)],
+    [(3,), (2, 3, 2)],
+    [(2, 2, 3), (3,)],
+    [(2, 2, 3), (3, 2)],
+    [(2, 3), (2, 3, 2)],
+    [(2, 1, 2, 3), (2, 3, 1)],
+]:
+    call("matmul", *shapes)
+call("dot", (2, 3), (2, 3, 2))
+call("linear", (4, 3), (2, 3), (2,))
+call("linear", (2, 2, 3), (4, 3))
+call("linear", (3,), (2, 3), (2,))
+
+call("conv2d", (2, 2, 3, 4), (3, 2, 2, 2), (3,))
+call("conv2d", (1, 2, 5, 4), (2, 2, 3, 2), stride=(2, 3), padding=(1, 2))
+call("conv2d", (2, 4, 3, 3), (2, 2, 2, 2), (2,), groups=2, dilation=2, padding=1)
+call("conv2d", (1, 3, 4), (2, 1, 2, 3), padding="same")
+call("max_pool2d", (2, 2, 4, 5), kernel_size=2)
+call("max_pool2d", (1, 2, 5, 6), kernel_size=3, stride=2, padding=1, ceil_mode=True)
+call("max_pool2d", (2, 5, 4), kernel_size=(2, 3), stride=1, dilation=(2, 1))
+
+for name in ["softmax", "log_softmax"]:
+    call(name, (3, 5))
+    call(name, CUBE, axis=0)
+for reduction in ["mean", "sum", "none"]:
+    call("mse_loss", MATRIX, MATRIX, reduction=reduction)
+    call("cross_entropy", (4, 3), target=[2, -100, 0, 2], reduction=reduction)
+call("cross_entropy", (3,), target=1)
+call("cross_entropy", (2, 3, 2), target=[[0, 2], [1, 1]], ignore_index=2)
+call("cross_entropy", (3, 3), target=[2, 0, -100], weight=[0.5, 1, 2])
+call("cross_entropy", (2, 3, 2), target=[[0, 2], [-100, 1]], weight=[0.5, 1, 2], label_smoothing=0.25)
+call("cross_entropy", (2, 3), (2, 3), within=(0, 1), weight=[0.5, 1, 2], label_smoothing=0.25)

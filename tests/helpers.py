@@ -1,0 +1,55 @@
+import numpy as np
+
+import tapegraph as tg
+from tapegraph.kernels import devices
+
+FLOATS = ["float16", "bfloat16", "float32", "float64"]
+INF, NAN = float("inf"), float("nan")
+
+
+def leaf(data, dtype=None, **options):
+    x = tg.tensor(data, dtype, **options)
+    x = x if x.dtype.name in FLOATS else x.astype("float32")
+    x.requires_grad = True
+    return x
+
+
+def host(x):
+    """A tensor's or any array's values, with floats as float64."""
+    array = (
+        x.numpy()
+        if isinstance(x, tg.Tensor)
+        else devices.to_host(x)
+        if devices.is_array(x)
+        else np.asarray(x)
+    )
+    return array.astype(np.float64) if array.dtype.name in FLOATS else array
+
+
+def assert_close(got, expected, tolerance=1e-6):
+    """Same shape, NaN and infinity in the same places, and the rest near, relative to the largest value."""
+    got, expected = host(got), host(expected)
+    assert got.shape == expected.shape
+    scale = np.abs(expected[np.isfinite(expected)].astype(np.float64)).max(initial=0)
+    np.testing.assert_allclose(got, expected, rtol=0, atol=tolerance * scale, equal_nan=True)
+
+
+def assert_equal(got, expected):
+    assert_close(got, expected, 0)
+
+
+def value_and_gradients(f, *inputs, grad=None):
+    """`f` of new leaves, and their gradients for the sum of its output or for the incoming `grad`."""
+    leaves = [x if isinstance(x, tg.Tensor) and x.requires_grad else leaf(x) for x in inputs]
+    with tg.Graph() as g:
+        y = f(*leaves)
+    g.backward(y, tg.ones_like(y) if grad is None else grad)
+    return y, *(x.grad for x in leaves)
+
+
+def strided(values, dtype=None):
+    """A tensor with these values whose axes are reversed, spread out and in the opposite order in memory."""
+    values = np.asarray(values)
+    store = tg.zeros([2 * n for n in values.shape[::-1]], dtype or values.dtype)
+    view = store.data[(*[slice(None, None, -2)] * values.ndim, ...)].T
+    return tg.asarray(view).assign(values)
