@@ -1,0 +1,1 @@
+"""Reference workloads, timed beside their peers. Run `python -m benchmarks --help`."""

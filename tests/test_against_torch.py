@@ -1,0 +1,136 @@
+"""PyTorch as an oracle, where it is installed. It always runs on the CPU, in float64."""
+
+import numpy as np
+import pytest
+
+import tapegraph as tg
+from tapegraph import nn, optim
+from tests.helpers import assert_close, assert_equal, leaf, value_and_gradients
+
+RNG = np.random.default_rng(0)
+IMAGES, LABELS = RNG.standard_normal((3, 4, 9, 8)), RNG.integers(0, 4, (3, 9, 8))
+
+
+def axis(nn, value):
+    return {"axis" if nn is tg.nn else "dim": value}
+
+
+LAYERS = {
+    "linear": lambda nn: nn.Linear(8, 5),
+    "conv": lambda nn: nn.Conv2d(4, 6, (3, 2), stride=(2, 1), padding=(2, 0), dilation=(1, 2), groups=2),
+    "same": lambda nn: nn.Conv2d(4, 2, (2, 3), padding="same", bias=False),
+    "reflect": lambda nn: nn.Conv2d(4, 2, 4, padding="same", padding_mode="reflect"),
+    "replicate": lambda nn: nn.Conv2d(4, 2, 3, padding=(1, 2), padding_mode="replicate"),
+    "circular": lambda nn: nn.Conv2d(4, 2, 3, padding=2, padding_mode="circular"),
+    "pool": lambda nn: nn.MaxPool2d((3, 2), 2, 1, (1, 2), False, True),
+    "activations": lambda nn: nn.Sequential(nn.Tanh(), nn.Softmax(**axis(nn, 1)), nn.Sigmoid(), nn.Identity()),
+    "log_softmax": lambda nn: nn.Sequential(nn.Flatten(1, 2), nn.LogSoftmax(**axis(nn, 1))),
+    "network": lambda nn: nn.Sequential(
+        nn.Conv2d(4, 3, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Sequential(nn.Linear(48, 4))
+    ),
+}
+
+
+def twins(make, torch):
+    theirs, ours = make(torch.nn).double(), make(nn).to("float64")
+    assert list(ours.state_dict()) == list(theirs.state_dict())
+    ours.load_state_dict({key: value.numpy() for key, value in theirs.state_dict().items()})
+    return ours, theirs
+
+
+def compare(ours, theirs, torch):
+    x = torch.tensor(IMAGES, requires_grad=True)
+    expected = theirs(x)
+    gy = np.random.default_rng(1).standard_normal(expected.shape)
+    expected.backward(torch.tensor(gy))
+    y, gx = value_and_gradients(ours, IMAGES, grad=np.asarray(gy))
+    assert_close(y, expected.detach(), 1e-12)
+    assert_close(gx, x.grad, 1e-12)
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize("make", LAYERS.values(), ids=LAYERS)
+def test_layers(make, torch, backend):
+    ours, theirs = twins(make, torch)
+    compare(ours, theirs, torch)
+    for p, q in zip(ours.parameters(), theirs.parameters(), strict=True):
+        assert_close(p.grad, q.grad, 1e-12)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize("smoothing", [0, 0.2])
+@pytest.mark.parametrize("weight", [None, np.array([0.5, 1, 2, 0])])
+@pytest.mark.parametrize("target", [LABELS, np.abs(IMAGES[::-1])], ids=["labels", "probabilities"])
+def test_cross_entropy(target, weight, smoothing, reduction, torch, device):
+    options = {"reduction": reduction, "label_smoothing": smoothing, "ignore_index": 1 if target is LABELS else -100}
+    ours = nn.CrossEntropyLoss(weight, **options)
+    theirs = torch.nn.CrossEntropyLoss(None if weight is None else torch.tensor(weight), **options)
+    compare(lambda x: ours(x, target), lambda x: theirs(x, torch.tensor(target)), torch)
+
+
+def test_mse_loss_and_pool_indices(torch, backend):
+    compare(lambda x: nn.MSELoss()(x, IMAGES**2), lambda x: torch.nn.MSELoss()(x, torch.tensor(IMAGES**2)), torch)
+    ties = np.round(IMAGES)
+    _, expected = torch.nn.MaxPool2d(3, 2, 1, return_indices=True)(torch.tensor(ties))
+    assert_equal(nn.MaxPool2d(3, 2, 1, return_indices=True)(tg.tensor(ties))[1], expected)
+
+
+@pytest.mark.parametrize(
+    "name, options",
+    [
+        ("SGD", {}),
+        ("SGD", {"lr": 0.1, "momentum": 0.9, "dampening": 0.3, "weight_decay": 0.1, "maximize": True}),
+        ("SGD", {"lr": 0.1, "momentum": 0.8, "nesterov": True}),
+        ("Adam", {}),
+        ("Adam", {"lr": 0.1, "betas": (0.4, 0.5), "eps": 0.01, "weight_decay": 0.1, "amsgrad": True, "maximize": True}),
+    ],
+)
+def test_optimizers(name, options, torch, device):
+    p, q = leaf(IMAGES[0, 0]), torch.tensor(IMAGES[0, 0], requires_grad=True)
+    ours, theirs = getattr(optim, name)([p], **options), getattr(torch.optim, name)([q], **options)
+    for gradient in IMAGES[1:].reshape(-1, 9, 8):
+        p.grad, q.grad = gradient, torch.tensor(gradient)
+        ours.step(), theirs.step()
+    assert_close(p, q.detach(), 1e-13)
+    assert set(ours.state[p]) == set(theirs.state[q])
+
+
+def test_files_go_both_ways(torch, tmp_path, device):
+    from safetensors.torch import load_file, save_file
+
+    theirs, ours = LAYERS["network"](torch.nn).bfloat16(), LAYERS["network"](nn).to("bfloat16")
+    save_file(theirs.state_dict(), tmp_path / "theirs", {"format": "pt"})
+    ours.load_state_dict(tg.load(tmp_path / "theirs"))
+    tg.save(tmp_path / "ours", ours.state_dict())
+    back = load_file(tmp_path / "ours")
+    assert all(torch.equal(back[key], value) for key, value in theirs.state_dict().items())
+
+
+def test_dlpack_goes_both_ways(torch, device):
+    x = tg.arange(6.0).reshape(2, 3)
+    for view in x[::-1, ::-1], x.T, tg.broadcast_to(x[0], (2, 3)):
+        assert torch.from_dlpack(view).tolist() == view.tolist()
+    theirs = torch.zeros(2, device=device)
+    tg.from_dlpack(theirs).assign(3).numpy()
+    assert theirs.tolist() == [3, 3]
+
+
+def test_dlpack_waits_for_a_slow_producer_on_another_stream(torch, gpu):
+    import cupy
+
+    slow = tg.Kernel("""__global__ void slow(float* y) {
+        for (long long start = clock64(); clock64() - start < 200000000;) {}
+        *y = 1;
+    }""")
+    slow(out=tg.zeros(1).data, block=1)
+    ours, theirs = tg.zeros(1), torch.zeros(1, device=gpu)
+    torch.cuda.synchronize()
+    with cupy.cuda.Stream(non_blocking=True):
+        slow(out=ours.data, block=1)
+        with torch.cuda.stream(torch.cuda.Stream()):
+            assert torch.from_dlpack(ours).item() == 1
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(200_000_000)
+        theirs += 1
+        with cupy.cuda.Stream(non_blocking=True):
+            assert tg.from_dlpack(theirs).item() == 1

@@ -1,0 +1,126 @@
+import json
+import os
+import pickle
+from collections import OrderedDict
+
+import numpy as np
+import pytest
+import safetensors
+from safetensors.numpy import load_file, save_file
+
+import tapegraph as tg
+from tapegraph import nn
+from tapegraph.kernels import devices
+from tests.helpers import FLOATS, assert_equal, leaf, strided
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "données 1.safetensors"
+
+
+def round_trip(path, tree):
+    tg.save(path, tree)
+    return tg.load(path)
+
+
+@pytest.mark.parametrize(
+    "tree",
+    [None, 2**80, {}, {1: [True, 1, 1.0, -0.0], "1": ((), [], "é\n\udc80"), "type": float("-inf")}, OrderedDict(b=1, a=float("nan"))],
+)
+def test_plain_values_come_back_as_they_were(tree, path):
+    assert repr(round_trip(path, tree)) == repr(tree)
+
+
+@pytest.mark.parametrize("dtype", [*FLOATS, "bool", "uint8", "int16", "int64", "uint64"])
+@pytest.mark.parametrize("shape", [(), (0, 2), (2, 3)])
+def test_any_layout_and_dtype_comes_back(dtype, shape, path, device):
+    x = strided(np.arange(1, 1 + np.prod(shape)).reshape(shape), dtype)
+    tree = [x, x.data, x.numpy().T, x.to("cpu").sum().data[()]]
+    for got, expected in zip(round_trip(path, tree), tree, strict=True):
+        assert (type(got), got.dtype) == (type(expected), expected.dtype)
+        assert_equal(got, expected)
+
+
+def test_tensors_keep_their_role_and_can_be_written(path, device):
+    tree = [nn.Parameter([1.0]), leaf([2], name="w"), tg.ones(1), np.arange(2, dtype=">f8")]
+    p, w, c, array = round_trip(path, tree)
+    assert (type(p), p.requires_grad, w.requires_grad, w.name, c.requires_grad) == (nn.Parameter, True, True, "w", False)
+    array += 1
+    assert c.assign(3).device == device and array.tolist() == [1, 2]
+    assert tg.load(path, device="cpu")[0].device == "cpu"
+
+
+def test_names_that_collide_stay_apart(path):
+    tree = {"a.b": tg.full(1, 1), "a": {"b": tg.full(1, 2)}, 0: tg.full(1, 3), "0": tg.full(1, 4), "__metadata__": tg.full(1, 5)}
+    assert repr(round_trip(path, tree)) == repr(tree)
+
+
+def test_plain_safetensors_files_go_both_ways(path, device):
+    save_file({"w": np.eye(2, dtype=np.float32)}, path)
+    loaded = tg.load(path)
+    assert loaded["w"].tolist() == [[1, 0], [0, 1]] and devices.device_of(loaded["w"].data) == device
+    tg.save(path, {"layer": loaded})
+    assert load_file(path)["layer.w"].tolist() == [[1, 0], [0, 1]]
+
+
+def circular():
+    tree = []
+    tree.append(tree)
+    return tree
+
+
+@pytest.mark.parametrize(
+    "tree, error, words",
+    [
+        ({"model": [nn.ReLU()]}, TypeError, r"ReLU at \['model'\]\[0\]; save its state_dict"),
+        ({1.5: 0}, TypeError, "keys"),
+        ({"a": np.array(["text"])}, TypeError, r"at \['a'\]"),
+        (circular(), ValueError, "contain itself"),
+    ],
+)
+def test_what_cannot_be_saved_leaves_the_old_file(tree, error, words, path):
+    tg.save(path, "old")
+    with pytest.raises(error, match=words):
+        tg.save(path, tree)
+    assert tg.load(path) == "old"
+
+
+def test_a_write_that_fails_halfway_leaves_the_old_file(path, monkeypatch):
+    def fail(specs, file, metadata):
+        file.write_bytes(b"half")
+        raise safetensors.SafetensorError("No space left on device")
+
+    tg.save(path, "old")
+    monkeypatch.setattr(safetensors, "serialize_file", fail)
+    with pytest.raises(OSError, match=r"données 1.*No space"):
+        tg.save(path, "new")
+    assert tg.load(path) == "old" and os.listdir(path.parent) == [path.name]
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs links and permission bits")
+def test_saving_keeps_links_and_permissions(path, tmp_path):
+    (tmp_path / "usual").touch()
+    tg.save(path, 1)
+    assert path.stat().st_mode == (tmp_path / "usual").stat().st_mode
+    path.chmod(0o640)
+    (tmp_path / "link").symlink_to(path)
+    tg.save(tmp_path / "link", 2)
+    assert tg.load(path) == 2 and path.stat().st_mode & 0o777 == 0o640
+
+
+def test_bad_paths_and_files(path, tmp_path):
+    for call in lambda: tg.load(path), lambda: tg.load(tmp_path), lambda: tg.save(tmp_path, 1), lambda: tg.save(path / "x", 1):
+        with pytest.raises(OSError, match=tmp_path.name):
+            call()
+    with pytest.raises(TypeError, match="path first"):
+        tg.save({}, path)
+    tg.save(path, tg.ones(9))
+    for content in b"", path.read_bytes()[:-1], b"<html>Not Found</html>", pickle.dumps([1]):
+        path.write_bytes(content)
+        with pytest.raises(ValueError, match=r"données 1.*not a whole safetensors file"):
+            tg.load(path)
+    for description, words in ({"version": 2}, "upgrade"), ({"version": 1, "tree": {"type": "Tensor"}}, "damaged"):
+        save_file({}, path, {"tapegraph": json.dumps(description)})
+        with pytest.raises(ValueError, match=words):
+            tg.load(path)
