@@ -8,8 +8,12 @@ WORKLOADS = {workload.name: workload for workload in small.WORKLOADS}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Time tapegraph beside its peers.")
-    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(WORKLOADS)} (default: all)")
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks", description="Time tapegraph beside its peers."
+    )
+    parser.add_argument(
+        "rows", nargs="*", metavar="ROW", help=f"any of {', '.join(WORKLOADS)} (default: all)"
+    )
     parser.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if one works)")
     parser.add_argument("--repeats", type=int, default=51, help="timed runs of each (default: %(default)s)")
     arguments = parser.parse_args()

@@ -53,7 +53,9 @@ def measure(workload: Workload, device: str, repeats: int) -> dict[str, float]:
             run()
             _synchronise(device)
             times[name].append(time.perf_counter() - start)
-    return {name: statistics.median(each[_WARM_UP:]) * workload.units_per_second for name, each in times.items()}
+    return {
+        name: statistics.median(each[_WARM_UP:]) * workload.units_per_second for name, each in times.items()
+    }
 
 
 def describe_machine(device: str) -> str:

@@ -23,10 +23,16 @@ LAYERS = {
     "replicate": lambda nn: nn.Conv2d(4, 2, 3, padding=(1, 2), padding_mode="replicate"),
     "circular": lambda nn: nn.Conv2d(4, 2, 3, padding=2, padding_mode="circular"),
     "pool": lambda nn: nn.MaxPool2d((3, 2), 2, 1, (1, 2), False, True),
-    "activations": lambda nn: nn.Sequential(nn.Tanh(), nn.Softmax(**axis(nn, 1)), nn.Sigmoid(), nn.Identity()),
+    "activations": lambda nn: nn.Sequential(
+        nn.Tanh(), nn.Softmax(**axis(nn, 1)), nn.Sigmoid(), nn.Identity()
+    ),
     "log_softmax": lambda nn: nn.Sequential(nn.Flatten(1, 2), nn.LogSoftmax(**axis(nn, 1))),
     "network": lambda nn: nn.Sequential(
-        nn.Conv2d(4, 3, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Sequential(nn.Linear(48, 4))
+        nn.Conv2d(4, 3, 3, padding=1),
+        nn.ReLU(),
+        nn.MaxPool2d(2),
+        nn.Flatten(),
+        nn.Sequential(nn.Linear(48, 4)),
     ),
 }
 
@@ -62,14 +68,20 @@ def test_layers(make, torch, backend):
 @pytest.mark.parametrize("weight", [None, np.array([0.5, 1, 2, 0])])
 @pytest.mark.parametrize("target", [LABELS, np.abs(IMAGES[::-1])], ids=["labels", "probabilities"])
 def test_cross_entropy(target, weight, smoothing, reduction, torch, device):
-    options = {"reduction": reduction, "label_smoothing": smoothing, "ignore_index": 1 if target is LABELS else -100}
+    options = {
+        "reduction": reduction,
+        "label_smoothing": smoothing,
+        "ignore_index": 1 if target is LABELS else -100,
+    }
     ours = nn.CrossEntropyLoss(weight, **options)
     theirs = torch.nn.CrossEntropyLoss(None if weight is None else torch.tensor(weight), **options)
     compare(lambda x: ours(x, target), lambda x: theirs(x, torch.tensor(target)), torch)
 
 
 def test_mse_loss_and_pool_indices(torch, backend):
-    compare(lambda x: nn.MSELoss()(x, IMAGES**2), lambda x: torch.nn.MSELoss()(x, torch.tensor(IMAGES**2)), torch)
+    compare(
+        lambda x: nn.MSELoss()(x, IMAGES**2), lambda x: torch.nn.MSELoss()(x, torch.tensor(IMAGES**2)), torch
+    )
     ties = np.round(IMAGES)
     _, expected = torch.nn.MaxPool2d(3, 2, 1, return_indices=True)(torch.tensor(ties))
     assert_equal(nn.MaxPool2d(3, 2, 1, return_indices=True)(tg.tensor(ties))[1], expected)
@@ -82,7 +94,17 @@ def test_mse_loss_and_pool_indices(torch, backend):
         ("SGD", {"lr": 0.1, "momentum": 0.9, "dampening": 0.3, "weight_decay": 0.1, "maximize": True}),
         ("SGD", {"lr": 0.1, "momentum": 0.8, "nesterov": True}),
         ("Adam", {}),
-        ("Adam", {"lr": 0.1, "betas": (0.4, 0.5), "eps": 0.01, "weight_decay": 0.1, "amsgrad": True, "maximize": True}),
+        (
+            "Adam",
+            {
+                "lr": 0.1,
+                "betas": (0.4, 0.5),
+                "eps": 0.01,
+                "weight_decay": 0.1,
+                "amsgrad": True,
+                "maximize": True,
+            },
+        ),
     ],
 )
 def test_optimizers(name, options, torch, device):

@@ -17,7 +17,11 @@ NAMES = [f"{split}-{part}-ubyte" for split in ("train", "t10k") for part in ("im
 
 
 def idx(array):
-    return bytes([0, 0, 8, array.ndim]) + struct.pack(f">{array.ndim}I", *array.shape) + array.astype("u1").tobytes()
+    return (
+        bytes([0, 0, 8, array.ndim])
+        + struct.pack(f">{array.ndim}I", *array.shape)
+        + array.astype("u1").tobytes()
+    )
 
 
 LABELS = np.arange(90) % 3
@@ -102,7 +106,9 @@ def test_bad_options_fail_before_training(tmp_path, capsys):
 
 
 def test_info_says_what_works_and_what_to_install(monkeypatch, capsys):
-    printed = subprocess.run([sys.executable, "-m", "tapegraph", "info"], capture_output=True, text=True, check=True).stdout
+    printed = subprocess.run(
+        [sys.executable, "-m", "tapegraph", "info"], capture_output=True, text=True, check=True
+    ).stdout
     assert re.search(r"^cpu +works$", printed, re.MULTILINE)
     assert re.search(r"^(cuda:0 +works|cuda +not available: .*tapegraph\[cuda13\])", printed, re.MULTILINE)
     monkeypatch.setattr(render, "renderer", lambda: None)

@@ -46,7 +46,9 @@ def test_several_outputs_shapes_constants_and_structs(backend, tmp_path):
             if (row == 0) *first = x[0];
         }""")
     kernel = tg.Kernel(
-        tmp_path / "rows.cu", "rows", twin=lambda x, r, Width: (((r["low"] < x) & (x < r["high"])).sum(1), x[0, 0])
+        tmp_path / "rows.cu",
+        "rows",
+        twin=lambda x, r, Width: (((r["low"] < x) & (x < r["high"])).sum(1), x[0, 0]),
     )
     limits = np.array((1.5, 5.5), [("low", "f4"), ("high", "f4")])
     x = tg.tensor([[1, 2, 3], [4, 6, 7]], "float16").data
@@ -94,7 +96,11 @@ def test_a_bad_kernel_or_twin_is_refused():
         (lambda: tg.Kernel("__global__ void f(const float* x) {}"), ValueError, "output"),
         (lambda: tg.Kernel("__global__ void f(float** x) {}"), ValueError, r"float\*\* x"),
         (lambda: tg.Kernel(AXPY)(x, 1, x, 1, 1), RuntimeError, "no twin"),
-        (lambda: tg.Kernel(AXPY, twin=lambda x, *_: x[:1])(x, 1, x, 1, 1), ValueError, "twin to return shapes"),
+        (
+            lambda: tg.Kernel(AXPY, twin=lambda x, *_: x[:1])(x, 1, x, 1, 1),
+            ValueError,
+            "twin to return shapes",
+        ),
     ]:
         with pytest.raises(error, match=words):
             call()

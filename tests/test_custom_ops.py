@@ -99,7 +99,9 @@ def test_returning_an_existing_tensor_leaves_that_tensor_alone():
     assert not reverse(leaf(1.0)).requires_grad
 
 
-@pytest.mark.parametrize("use", [lambda x, w: x * w, lambda x, w: tg.asarray(x.data * w.data), lambda x, w: w])
+@pytest.mark.parametrize(
+    "use", [lambda x, w: x * w, lambda x, w: tg.asarray(x.data * w.data), lambda x, w: w]
+)
 @pytest.mark.parametrize("x_is_tracked", [False, True])
 def test_a_tracked_tensor_that_is_not_an_argument_raises(use, x_is_tracked):
     w, x = leaf(2.0), tg.ones((), requires_grad=x_is_tracked)
@@ -122,9 +124,14 @@ def test_a_forward_may_differentiate_on_its_own():
 @pytest.mark.parametrize(
     "backward, error, words",
     [
-        (lambda x, gy: gy.sum(), ValueError, r"square gave a gradient of shape \(\) for an input of shape \(2,\)"),
+        (
+            lambda x, gy: gy.sum(),
+            ValueError,
+            r"square gave a gradient of shape \(\) for an input of shape \(2,\)",
+        ),
         (lambda x, gy: tg.ones((2, 3)), ValueError, "shape"),
         (lambda x, gy: "gy", TypeError, "tensors or None"),
+        (lambda x, gy: (gy, gy), TypeError, "gives 2 gradients"),
         (lambda x, gy: (), RuntimeError, "no gradient for its tracked argument 0"),
         (lambda x, gy: gy.__imul__(2), RuntimeError, "wrote into its incoming gradient"),
     ],
@@ -204,7 +211,14 @@ def test_gradcheck_catches_a_wrong_second_derivative():
 def test_gradcheck_passes_right_gradients_and_disturbs_nothing():
     x, w = tg.randn(40, 3, requires_grad=True), np.ones((2, 3), np.float32)
     state = tg.get_rng_state()
-    gradcheck(lambda x, w, labels, p: tg.cross_entropy(tg.linear(tg.dropout(x), w), labels), x, w, [1, 0] * 20, 2, order=2)
+    gradcheck(
+        lambda x, w, labels, p: tg.cross_entropy(tg.linear(tg.dropout(x), w), labels),
+        x,
+        w,
+        [1, 0] * 20,
+        2,
+        order=2,
+    )
     gradcheck(lambda x: (x**3, tg.softmax(x).sum(), x.argmax()), [0.0, 2.0], order=3)
     gradcheck(lambda x: 1e9 * tg.log(x), [1e6, 0.01])
     assert x.grad is None and tg.get_rng_state() == state

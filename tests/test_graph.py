@@ -30,7 +30,9 @@ def test_only_ops_that_depend_on_a_leaf_are_recorded():
     assert c.grad is None and y.grad is None
 
 
-@pytest.mark.parametrize("same", [tg.as_contiguous, tg.ravel, lambda x: x.to(x.device), lambda x: x.astype(x.dtype)])
+@pytest.mark.parametrize(
+    "same", [tg.as_contiguous, tg.ravel, lambda x: x.to(x.device), lambda x: x.astype(x.dtype)]
+)
 def test_an_op_that_changes_nothing_still_gives_a_constant_outside_a_graph(same):
     assert not same(leaf([1])).requires_grad
 
@@ -221,7 +223,14 @@ def sgd_step(x):
 
 @pytest.mark.parametrize("write", [add_one, set_first, sgd_step, lambda x: x.assign(0)])
 @pytest.mark.parametrize(
-    "view", [lambda x: x, tg.Tensor.detach, lambda x: x[::-1][:1], lambda x: tg.asarray(x.data), lambda x: x.view(2, 1)]
+    "view",
+    [
+        lambda x: x,
+        tg.Tensor.detach,
+        lambda x: x[::-1][:1],
+        lambda x: tg.asarray(x.data),
+        lambda x: x.view(2, 1),
+    ],
 )
 def test_a_write_to_memory_that_backward_needs_raises(write, view):
     x, other = leaf([1, 2]), leaf(1.0)

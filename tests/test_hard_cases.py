@@ -22,7 +22,12 @@ def pool_row(x, kernel, **options):
 @pytest.mark.parametrize(
     "f, x, value, gradient",
     [
-        (lambda x: pool_row(x, 2, stride=2, padding=(0, 1), ceil_mode=True), [-3, -1, -2], [-3, -1], [1, 1, 0]),
+        (
+            lambda x: pool_row(x, 2, stride=2, padding=(0, 1), ceil_mode=True),
+            [-3, -1, -2],
+            [-3, -1],
+            [1, 1, 0],
+        ),
         (lambda x: pool_row(x, 2), [2, 3, -INF, -INF], [3, -INF], [0, 1, 1, 0]),
         (lambda x: pool_row(x, 2, padding=(0, 1)), [-INF, -INF], [-INF, -INF], [1, 1]),
         (lambda x: pool_row(x, 4), [1, NAN, INF, NAN], [NAN], [0, 1, 0, 0]),
@@ -60,7 +65,13 @@ def test_value_and_gradient(f, x, value, gradient, backend):
 
 
 def test_an_infinite_gradient_stops_where_nothing_flowed_forward(backend):
-    for f in tg.relu, lambda x: tg.where(x > 0, x, 0), lambda x: tg.clip(x, 0), lambda x: pool_row(x, 2), tg.max:
+    for f in (
+        tg.relu,
+        lambda x: tg.where(x > 0, x, 0),
+        lambda x: tg.clip(x, 0),
+        lambda x: pool_row(x, 2),
+        tg.max,
+    ):
         shape = f(tg.zeros(2)).shape
         assert_equal(value_and_gradients(f, [-1, 1], grad=tg.full(shape, INF))[1], [0, INF])
 
@@ -188,7 +199,9 @@ def test_labels_on_the_host_are_checked_at_once(device):
 
 
 def test_permute_with_a_negative_axis(device):
-    _, gx = value_and_gradients(lambda x: x.permute(-1, 0, 1), tg.zeros((2, 2, 2)), grad=np.arange(8).reshape(2, 2, 2))
+    _, gx = value_and_gradients(
+        lambda x: x.permute(-1, 0, 1), tg.zeros((2, 2, 2)), grad=np.arange(8).reshape(2, 2, 2)
+    )
     assert_equal(gx.ravel(), [0, 4, 1, 5, 2, 6, 3, 7])
 
 
@@ -247,7 +260,9 @@ def test_a_chain_of_200000_additions(device, tmp_path):
 
 
 def test_training_with_the_cycle_collector_off_takes_flat_memory(device):
-    model = nn.Sequential(nn.Conv2d(1, 4, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Dropout(), nn.Flatten(), nn.Linear(196, 3))
+    model = nn.Sequential(
+        nn.Conv2d(1, 4, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Dropout(), nn.Flatten(), nn.Linear(196, 3)
+    )
     opt, x, labels = optim.Adam(model.parameters()), tg.randn(32, 1, 16, 16), tg.randint(3, size=32)
 
     def bytes_after(steps):
@@ -297,7 +312,9 @@ def test_normalising_far_from_zero(device):
 def test_float32_products_are_not_tf32(device):
     x = tg.full((256, 256), 1 + 2.0**-12)
     assert_equal(x @ tg.eye(256), x)
-    assert_equal(tg.conv2d(x.reshape(256, 16, 16), tg.eye(256).reshape(256, 256, 1, 1)), x.reshape(256, 16, 16))
+    assert_equal(
+        tg.conv2d(x.reshape(256, 16, 16), tg.eye(256).reshape(256, 256, 1, 1)), x.reshape(256, 16, 16)
+    )
 
 
 def test_adam_on_float16_weights(device):

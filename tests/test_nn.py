@@ -31,9 +31,22 @@ def values(model):
 def test_names_and_order():
     net = Net()
     assert list(net.state_dict()) == ["gain", "count", "body.0.weight", "body.0.bias", "heads.0.weight"]
-    assert [name for name, _ in net.named_parameters()] == ["gain", "body.0.weight", "body.0.bias", "heads.0.weight"]
+    assert [name for name, _ in net.named_parameters()] == [
+        "gain",
+        "body.0.weight",
+        "body.0.bias",
+        "heads.0.weight",
+    ]
     assert [name for name, _ in net.named_buffers()] == ["count", "cache"]
-    assert [name for name, _ in net.named_modules()] == ["", "body", "body.0", "body.1", "body.2", "heads", "heads.0"]
+    assert [name for name, _ in net.named_modules()] == [
+        "",
+        "body",
+        "body.0",
+        "body.1",
+        "body.2",
+        "heads",
+        "heads.0",
+    ]
     assert "(0): Linear(in_features=3, out_features=1, bias=False)" in repr(net)
     assert list(net.body[1:]) == [net.body[1], net.body[-1]]
 
@@ -49,7 +62,9 @@ def test_a_module_used_twice_runs_twice_and_counts_once():
     layer = nn.Linear(1, 1)
     layer.load_state_dict({"weight": [[2]], "bias": [0]})
     model = nn.Sequential(layer, layer)
-    assert model(tg.ones(1)).item() == 4 and len(list(model.parameters())) == 2 and len(model.state_dict()) == 4
+    assert (
+        model(tg.ones(1)).item() == 4 and len(list(model.parameters())) == 2 and len(model.state_dict()) == 4
+    )
 
 
 def test_modes_freezing_and_zero_grad():
@@ -116,7 +131,9 @@ def test_a_parameter_cannot_be_replaced_by_a_plain_tensor():
     assert net.gain.item() == 0.5
 
 
-@pytest.mark.parametrize("make, fan_in", [(lambda: nn.Linear(400, 300), 400), (lambda: nn.Conv2d(8, 300, 5, groups=2), 100)])
+@pytest.mark.parametrize(
+    "make, fan_in", [(lambda: nn.Linear(400, 300), 400), (lambda: nn.Conv2d(8, 300, 5, groups=2), 100)]
+)
 def test_initialisation_is_uniform_within_one_over_root_fan_in(make, fan_in):
     for p in make().parameters():
         assert_close(tg.stack([-p.min(), p.max(), p.std() * 3**0.5]), [fan_in**-0.5] * 3, 0.1)

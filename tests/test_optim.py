@@ -27,7 +27,9 @@ def test_steps_worked_by_hand(dtype):
     assert p.grad.item() == 1 and p.dtype.name == dtype
 
 
-@pytest.mark.parametrize("make", [lambda ps: optim.SGD(ps, 0.1, 0.9), lambda ps: optim.Adam(ps, 0.1, amsgrad=True)])
+@pytest.mark.parametrize(
+    "make", [lambda ps: optim.SGD(ps, 0.1, 0.9), lambda ps: optim.Adam(ps, 0.1, amsgrad=True)]
+)
 def test_training_resumes_exactly_from_a_saved_state(make, tmp_path):
     p = leaf([1, 2])
     opt = make([p])
@@ -45,7 +47,11 @@ def test_a_state_that_does_not_fit_is_refused():
     p = leaf([1, 2])
     opt = optim.Adam([p])
     steps(opt, p, [1])
-    for other, words in (optim.Adam([leaf([1])]), "shape"), (optim.SGD([p]), "momentum"), (optim.Adam([p, leaf(1)]), "groups"):
+    for other, words in (
+        (optim.Adam([leaf([1])]), "shape"),
+        (optim.SGD([p]), "momentum"),
+        (optim.Adam([p, leaf(1)]), "groups"),
+    ):
         with pytest.raises(ValueError, match=words):
             other.load_state_dict(opt.state_dict())
         assert other.state == {}

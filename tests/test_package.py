@@ -25,22 +25,32 @@ LAYERS = {
 @pytest.mark.parametrize("layer", LAYERS)
 def test_imports_run_one_way(layer):
     for path in (PACKAGE / layer).glob("*.py"):
-        imports = [node.module for node in ast.parse(path.read_text()).body if isinstance(node, ast.ImportFrom)]
-        assert {name.split(".")[1] for name in imports if name.startswith("tapegraph.")} <= LAYERS[layer], path
+        imports = [
+            node.module for node in ast.parse(path.read_text()).body if isinstance(node, ast.ImportFrom)
+        ]
+        assert {name.split(".")[1] for name in imports if name.startswith("tapegraph.")} <= LAYERS[layer], (
+            path
+        )
 
 
 def test_importing_loads_no_heavy_library():
-    code = "import sys, tapegraph; print(*{'cupy', 'torch', 'scipy', 'sklearn', 'graphviz'} & set(sys.modules))"
+    code = (
+        "import sys, tapegraph; print(*{'cupy', 'torch', 'scipy', 'sklearn', 'graphviz'} & set(sys.modules))"
+    )
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout.split() == []
 
 
 def test_the_reference_lists_every_public_name():
-    listed = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`]+)`", (ROOT / "docs/reference.md").read_text()))))
+    listed = set(
+        re.findall(r"\w+", " ".join(re.findall(r"`([^`]+)`", (ROOT / "docs/reference.md").read_text())))
+    )
     assert {name for module in (tg, tg.nn, tg.optim, tg.testing) for name in module.__all__} <= listed
 
 
 @pytest.mark.skipif(render.renderer() is None, reason=f"needs Graphviz: {render.INSTALL}")
-@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
+)
 def test_the_examples_run(page, device, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}

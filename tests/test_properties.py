@@ -19,7 +19,9 @@ def numbers(shape, seed=0):
 
 
 def run(f, *arrays, grad):
-    return value_and_gradients(f, *(tg.asarray(strided(a).data, requires_grad=True) for a in arrays), grad=strided(grad))
+    return value_and_gradients(
+        f, *(tg.asarray(strided(a).data, requires_grad=True) for a in arrays), grad=strided(grad)
+    )
 
 
 def sent_back(rearrange, shape, gy):
@@ -31,7 +33,10 @@ def sent_back(rearrange, shape, gy):
 
 @given(npst.mutually_broadcastable_shapes(num_shapes=2, min_side=0, max_dims=4, max_side=3))
 def test_broadcasting(device, drawn):
-    (a, b), gy = (numbers(shape, i) for i, shape in enumerate(drawn.input_shapes)), numbers(drawn.result_shape, 2)
+    (a, b), gy = (
+        (numbers(shape, i) for i, shape in enumerate(drawn.input_shapes)),
+        numbers(drawn.result_shape, 2),
+    )
     y, ga, gb = run(lambda a, b: a * b - b, a, b, grad=gy)
     assert_equal(y, a * b - b)
     assert_equal(ga, sent_back(lambda x: np.broadcast_to(x, gy.shape), a.shape, gy * b))
@@ -40,7 +45,10 @@ def test_broadcasting(device, drawn):
 
 @given(npst.mutually_broadcastable_shapes(signature=np.matmul.signature, min_side=0, max_dims=2, max_side=3))
 def test_matmul(device, drawn):
-    (a, b), gy = (numbers(shape, i) for i, shape in enumerate(drawn.input_shapes)), numbers(drawn.result_shape, 2)
+    (a, b), gy = (
+        (numbers(shape, i) for i, shape in enumerate(drawn.input_shapes)),
+        numbers(drawn.result_shape, 2),
+    )
     y, ga, gb = run(tg.matmul, a, b, grad=gy)
     assert_equal(y, a @ b)
     da, db = numbers(a.shape, 3), numbers(b.shape, 4)
@@ -79,7 +87,9 @@ def indices(draw, shape):
     """Any mix of what NumPy takes. Some are out of range, or do not broadcast."""
     items, axis = [], 0
     for _ in range(draw(st.integers(0, 5))):
-        kind = draw(st.sampled_from(["slice", "slice", "array", "array", "int", "mask", "new", "...", "bool"]))
+        kind = draw(
+            st.sampled_from(["slice", "slice", "array", "array", "int", "mask", "new", "...", "bool"])
+        )
         if kind == "..." and not any(item is ... for item in items):
             skipped = draw(st.integers(0, len(shape) - axis))
             items, axis = [*items, ...], axis + skipped
@@ -106,7 +116,9 @@ def test_indexing(backend, shape, data):
             tg.tensor(x)[index].numpy()
         return
     picks = [np.asarray(item) for item in index if isinstance(item, np.ndarray | int)]
-    assume(np.size(expected) or not picks or 0 not in shape)  # NumPy skips its range check for some empty results
+    assume(
+        np.size(expected) or not picks or 0 not in shape
+    )  # NumPy skips its range check for some empty results
     values, gx = numbers(np.shape(expected), 1), numbers(shape, 2)
     y, gradient = run(lambda x: x[index], x, grad=values)
     assert_equal(y, expected)

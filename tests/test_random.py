@@ -54,7 +54,9 @@ def test_dropout(dtype, backend):
     assert_close(y.mean(), 1, 0.04)
     assert_equal(gx, y)
     for options, expected in ({"p": 0}, 1), ({"p": 1}, 0), ({"training": False}, 1):
-        for each in value_and_gradients(lambda x, options=options: tg.dropout(x, **options), tg.ones(3, dtype)):
+        for each in value_and_gradients(
+            lambda x, options=options: tg.dropout(x, **options), tg.ones(3, dtype)
+        ):
             assert_equal(each, [expected] * 3)
 
 

@@ -26,7 +26,13 @@ def round_trip(path, tree):
 
 @pytest.mark.parametrize(
     "tree",
-    [None, 2**80, {}, {1: [True, 1, 1.0, -0.0], "1": ((), [], "é\n\udc80"), "type": float("-inf")}, OrderedDict(b=1, a=float("nan"))],
+    [
+        None,
+        2**80,
+        {},
+        {1: [True, 1, 1.0, -0.0], "1": ((), [], "é\n\udc80"), "type": float("-inf")},
+        OrderedDict(b=1, a=float("nan")),
+    ],
 )
 def test_plain_values_come_back_as_they_were(tree, path):
     assert repr(round_trip(path, tree)) == repr(tree)
@@ -43,16 +49,28 @@ def test_any_layout_and_dtype_comes_back(dtype, shape, path, device):
 
 
 def test_tensors_keep_their_role_and_can_be_written(path, device):
-    tree = [nn.Parameter([1.0]), leaf([2], name="w"), tg.ones(1), np.arange(2, dtype=">f8")]
+    tree = [nn.Parameter([1.0]), leaf([2.0], name="w"), tg.ones(1), np.arange(2, dtype=">f8")]
     p, w, c, array = round_trip(path, tree)
-    assert (type(p), p.requires_grad, w.requires_grad, w.name, c.requires_grad) == (nn.Parameter, True, True, "w", False)
+    assert (type(p), p.requires_grad, w.requires_grad, w.name, c.requires_grad) == (
+        nn.Parameter,
+        True,
+        True,
+        "w",
+        False,
+    )
     array += 1
     assert c.assign(3).device == device and array.tolist() == [1, 2]
     assert tg.load(path, device="cpu")[0].device == "cpu"
 
 
 def test_names_that_collide_stay_apart(path):
-    tree = {"a.b": tg.full(1, 1), "a": {"b": tg.full(1, 2)}, 0: tg.full(1, 3), "0": tg.full(1, 4), "__metadata__": tg.full(1, 5)}
+    tree = {
+        "a.b": tg.full(1, 1),
+        "a": {"b": tg.full(1, 2)},
+        0: tg.full(1, 3),
+        "0": tg.full(1, 4),
+        "__metadata__": tg.full(1, 5),
+    }
     assert repr(round_trip(path, tree)) == repr(tree)
 
 
@@ -110,7 +128,12 @@ def test_saving_keeps_links_and_permissions(path, tmp_path):
 
 
 def test_bad_paths_and_files(path, tmp_path):
-    for call in lambda: tg.load(path), lambda: tg.load(tmp_path), lambda: tg.save(tmp_path, 1), lambda: tg.save(path / "x", 1):
+    for call in (
+        lambda: tg.load(path),
+        lambda: tg.load(tmp_path),
+        lambda: tg.save(tmp_path, 1),
+        lambda: tg.save(path / "x", 1),
+    ):
         with pytest.raises(OSError, match=tmp_path.name):
             call()
     with pytest.raises(TypeError, match="path first"):
@@ -120,7 +143,10 @@ def test_bad_paths_and_files(path, tmp_path):
         path.write_bytes(content)
         with pytest.raises(ValueError, match=r"données 1.*not a whole safetensors file"):
             tg.load(path)
-    for description, words in ({"version": 2}, "upgrade"), ({"version": 1, "tree": {"type": "Tensor"}}, "damaged"):
+    for description, words in (
+        ({"version": 2}, "upgrade"),
+        ({"version": 1, "tree": {"type": "Tensor"}}, "damaged"),
+    ):
         save_file({}, path, {"tapegraph": json.dumps(description)})
         with pytest.raises(ValueError, match=words):
             tg.load(path)

@@ -73,18 +73,36 @@ def test_a_reversed_view_exports_with_positive_strides():
 
 def test_views_share_memory_and_copies_do_not():
     x = tg.arange(24.0).reshape(2, 3, 4)
-    views = [x.permute(2, 0, 1), x.view(-1, 4), x[1, ::2], x.as_contiguous(), x.T.reshape(2, 2, 3, 2), x.detach()]
+    views = [
+        x.permute(2, 0, 1),
+        x.view(-1, 4),
+        x[1, ::2],
+        x.as_contiguous(),
+        x.T.reshape(2, 2, 3, 2),
+        x.detach(),
+    ]
     assert all(shares(x, view) for view in views)
-    assert not any(shares(x, other) for other in [x.T.view(-1), x.T.as_contiguous(), x[[0]], x[0, 0, 0], x.copy()])
+    assert not any(
+        shares(x, other) for other in [x.T.view(-1), x.T.as_contiguous(), x[[0]], x[0, 0, 0], x.copy()]
+    )
     assert not x.T.is_contiguous() and x.T.as_contiguous().is_contiguous()
     assert tg.tensor(1.0).as_contiguous().shape == ()
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("other", [2, 2.0, True, [2.0], np.float64(2), np.int64(2), np.array([2]), np.array([True])])
+@pytest.mark.parametrize(
+    "other", [2, 2.0, True, [2.0], np.float64(2), np.int64(2), np.array([2]), np.array([True])]
+)
 def test_these_never_raise_a_floats_precision(dtype, other):
     x = tg.ones(1, dtype)
-    results = [x * other, other / x, x**other, tg.maximum(other, x), tg.where([True], other, x), tg.hypot(x, other)]
+    results = [
+        x * other,
+        other / x,
+        x**other,
+        tg.maximum(other, x),
+        tg.where([True], other, x),
+        tg.hypot(x, other),
+    ]
     assert {y.dtype.name for y in results} == {dtype}
 
 

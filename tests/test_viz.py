@@ -37,7 +37,13 @@ def test_the_edges_follow_the_data(graph):
     pygraphviz = pytest.importorskip("pygraphviz")
     parsed = pygraphviz.AGraph(string=graph.to_dot())
     edges = {tuple(node.attr["label"].partition("\\n")[0] for node in edge) for edge in parsed.edges()}
-    assert edges == {("x", "linear"), ("weight", "linear"), ("bias", "linear"), ("linear", "relu"), ("relu", "sum")}
+    assert edges == {
+        ("x", "linear"),
+        ("weight", "linear"),
+        ("bias", "linear"),
+        ("linear", "relu"),
+        ("relu", "sum"),
+    }
 
 
 @needs_graphviz
@@ -63,7 +69,19 @@ def test_without_graphviz_only_dot_files_work(graph, tmp_path, monkeypatch):
 
 @needs_graphviz
 @pytest.mark.parametrize(
-    "name", ["<x> <y>", "dir\\", "enc:w", 'say "hi"', '\\"', "a\\nb \\N", "&lt; &amp; &", "<script>x</script>", "{a|b}", "é漢"]
+    "name",
+    [
+        "<x> <y>",
+        "dir\\",
+        "enc:w",
+        'say "hi"',
+        '\\"',
+        "a\\nb \\N",
+        "&lt; &amp; &",
+        "<script>x</script>",
+        "{a|b}",
+        "é漢",
+    ],
 )
 def test_names_are_shown_literally(name):
     with tg.Graph() as g, tg.scope(name):

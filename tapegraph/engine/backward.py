@@ -3,12 +3,11 @@
 from collections.abc import Collection
 from typing import Any
 
-import numpy as np
-
 from tapegraph.engine import writes
+from tapegraph.engine.arguments import position_of
 from tapegraph.engine.create import as_tensor
 from tapegraph.engine.op import Result, op
-from tapegraph.engine.record import Input, Place, Record
+from tapegraph.engine.record import Input, Record
 from tapegraph.engine.state import local, recording_on
 from tapegraph.engine.tensor import Tensor
 from tapegraph.kernels import devices
@@ -46,7 +45,7 @@ def backpropagate(
             )
         if record._clock != writes.clock:
             _require_unwritten(record)
-        if is_recorded and not record._higher_order:
+        if is_recorded and not record._definition.is_higher_order:
             outgoing = _run_first_order(record, inputs, incoming)
         else:
             outgoing = _run(record, inputs, incoming)
@@ -80,12 +79,14 @@ def _run(record: Record, inputs: list[Input], incoming: list[Tensor | None]) -> 
     outgoing = []
     try:
         is_split = type(backward) is tuple
-        given = list(backward) if is_split else _by_position(backward(*incoming), record)
+        given = list(backward) if is_split else backward(*incoming)
+        if not is_split:
+            given = (given,) if type(given) is Tensor else _by_position(given, record)
         done = -1
         for key, shape, dtype, device, _, place, is_needed in inputs:
             if not is_needed:
                 continue
-            position = place if isinstance(place, int) else place[0]
+            position = place if type(place) is int else place[0]  # type: ignore[index]
             if position >= len(given):
                 raise RuntimeError(
                     f"the backward of {record.op} gives no gradient for its tracked argument {position}. "
@@ -116,26 +117,23 @@ def _run(record: Record, inputs: list[Input], incoming: list[Tensor | None]) -> 
 
 
 def _by_position(returned: Any, record: Record) -> Any:
+    """What a single closure returned, as one entry for each of the leading parameters."""
+    places = [each[5] for each in record._inputs]
     if returned is None:
-        return [None] * (
-            1 + max(each[5] if isinstance(each[5], int) else each[5][0] for each in record._inputs)
-        )
-    if type(returned) is Tensor or not isinstance(returned, tuple | list):
-        return (returned,)
-    first: Place = record._inputs[0][5]
-    takes_list_first = isinstance(first, tuple) and first[0] == 0
-    if (
-        takes_list_first
-        and returned
-        and returned[0] is not None
-        and not isinstance(returned[0], tuple | list)
-    ):
-        return (returned,)  # the gradients of that list's members, not of the parameters
-    return (
-        (returned,)
-        if takes_list_first and isinstance(returned, list) and returned[:1] == [None]
-        else returned
-    )
+        return [None] * (position_of(places[-1]) + 1)
+    if not isinstance(returned, tuple | list):
+        return [returned]
+    is_too_long = len(returned) > record._definition.positions
+    if returned and isinstance(places[0], tuple) and places[0][0] == 0:
+        # The first argument is a list, and these may be the gradients of its members.
+        first = returned[0]
+        if is_too_long or (
+            isinstance(returned, list) if first is None else not isinstance(first, tuple | list)
+        ):
+            return [returned]
+    if is_too_long:
+        raise TypeError(f"the backward of {record.op} gives {len(returned)} gradients, for fewer parameters")
+    return returned
 
 
 def _inside(gradients: Any, place: Any, record: Record) -> Any:
@@ -152,9 +150,7 @@ def _inside(gradients: Any, place: Any, record: Record) -> Any:
 
 def _fit(gradient: Any, shape: devices.Shape, device: str, record: Record) -> Tensor:
     """Sum a broadcast gradient back to its input's shape."""
-    if isinstance(gradient, tuple | list) or not (
-        isinstance(gradient, Tensor) or np.isscalar(gradient) or devices.is_array(gradient)
-    ):
+    if not (hasattr(gradient, "dtype") or isinstance(gradient, int | float)):
         raise TypeError(
             f"the backward of {record.op} must give tensors or None, got {type(gradient).__name__}"
         )

@@ -3,53 +3,62 @@
 import linecache
 from collections.abc import Callable
 from types import CodeType
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
+from tapegraph.engine.arguments import Place
 from tapegraph.kernels.devices import Shape
 from tapegraph.kernels.dtypes import DType
 
 Closure: TypeAlias = Callable[..., Any]
 Backward: TypeAlias = Closure | tuple[Closure | None, ...] | None
 
-# An argument's position, or the positions that lead to it inside lists.
-Place: TypeAlias = int | tuple[int, ...]
 # Plain tuples, because one is built for every tensor of every op.
-Input: TypeAlias = tuple[
-    int, Shape, DType, str, str | None, Place, bool
-]  # key, ..., device, name, place, needed
-Output: TypeAlias = tuple[int, Shape, DType]  # key, ...
+# An input is (key, shape, dtype, device, name, place, whether it needs a gradient).
+Input: TypeAlias = tuple[int, Shape, DType, str, str | None, Place, bool]
+Output: TypeAlias = tuple[int, Shape, DType]  # (key, shape, dtype)
+
+
+class Definition(NamedTuple):
+    """What all the records of one op have in common."""
+
+    name: str
+    is_higher_order: bool
+    positions: float  # how many arguments it can take by position
 
 
 class Record:
     """What a graph keeps of one op. Only its closure holds arrays.
 
-    `op` is the op's name, `scope` the names of the scopes around it, outermost first, and `backward`
-    its closure or closures, or None once a backward pass has released them.
+    `scope` is the names of the scopes around it, outermost first, and `backward` its closure or
+    closures, or None once a backward pass has released them.
     """
 
     __slots__ = (
         "_clock",
         "_code",
-        "_higher_order",
+        "_definition",
         "_inputs",
         "_kind",
         "_offset",
         "_outputs",
         "backward",
-        "op",
         "scope",
     )
 
-    op: str
     scope: tuple[str, ...]
     backward: Backward
+    _definition: Definition
     _inputs: list[Input]
     _outputs: list[Output]
     _kind: int  # of its float outputs
-    _higher_order: bool
     _clock: int
     _code: CodeType  # with `_offset`, the user's call; its line is looked up only when asked for
     _offset: int
+
+    @property
+    def op(self) -> str:
+        """The op's name."""
+        return self._definition.name
 
     @property
     def input_shapes(self) -> tuple[Shape, ...]:

@@ -7,22 +7,33 @@ from typing import Any
 import numpy as np
 
 from tapegraph.kernels import dtypes
-from tapegraph.kernels.devices import CPU, Array, xp_on
+from tapegraph.kernels.devices import CPU, Array, xp_of, xp_on
 from tapegraph.kernels.dtypes import DType
 
 _SPECIAL = {"expit", "erf"}
-_functions: dict[tuple[str, str], Callable[..., Array]] = {}
 
 
-def function(name: str, device: str) -> Callable[..., Array]:
-    """NumPy's or SciPy's function of that name, or CuPy's version of it."""
-    try:
-        return _functions[name, device]
-    except KeyError:
-        module = xp_on(device)
+class _Functions(dict[str, Callable[..., Array]]):
+    """NumPy's and SciPy's functions by name, or CuPy's versions of them, each found on first use."""
+
+    def __init__(self, device: str) -> None:
+        self._device = device
+
+    def __missing__(self, name: str) -> Callable[..., Array]:
+        module = xp_on(self._device)
         if name in _SPECIAL:
-            module = importlib.import_module("scipy.special" if device == CPU else "cupyx.scipy.special")
-        return _functions.setdefault((name, device), getattr(module, name))
+            module = importlib.import_module(
+                "scipy.special" if self._device == CPU else "cupyx.scipy.special"
+            )
+        return self.setdefault(name, getattr(module, name))
+
+
+class _ByDevice(dict[str, _Functions]):
+    def __missing__(self, device: str) -> _Functions:
+        return self.setdefault(device, _Functions(device))
+
+
+functions = _ByDevice()
 
 
 def cast(array: Array, dtype: DType) -> Array:
@@ -38,7 +49,7 @@ def evaluate(name: str, device: str, dtype: DType, operands: list[Any]) -> Array
     """A function of arrays and Python numbers, all taken as `dtype`."""
     work = dtypes.accumulator(dtype)
     number = float if dtype in dtypes.FLOATS else bool if dtype == dtypes.bool_ else int
-    result = function(name, device)(
+    result = functions[device][name](
         *[number(each) if isinstance(each, int | float) else cast(each, work) for each in operands]
     )
     return result if result.dtype == dtypes.bool_ or dtype not in dtypes.FLOATS else cast(result, dtype)
@@ -48,4 +59,4 @@ def keep(x: Array, mask: Array) -> Array:
     """`x` where `mask` holds and 0 elsewhere, also where x is infinite or NaN."""
     if isinstance(x, np.ndarray):  # several times faster than `where`, which branches on each element
         return np.asarray(x.view(f"u{x.itemsize}") * mask).view(x.dtype)
-    return cast(function("where", "cuda")(mask, widen(x), dtypes.accumulator(x.dtype).type(0)), x.dtype)
+    return cast(xp_of(x).where(mask, widen(x), dtypes.accumulator(x.dtype).type(0)), x.dtype)

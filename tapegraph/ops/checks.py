@@ -13,6 +13,10 @@ from tapegraph.kernels.devices import Shape
 Axes: TypeAlias = int | Sequence[int] | None
 
 
+class AxisError(ValueError, IndexError):
+    """Both, as in NumPy."""
+
+
 def integer(value: Any, what: str) -> int:
     try:
         return operator.index(value)
@@ -43,7 +47,7 @@ def one_axis(axis: Any, ndim: int) -> int:
     """`axis`, counted from the front."""
     index = integer(axis, "axis")
     if not -ndim <= index < ndim:
-        raise np.exceptions.AxisError(f"axis {index} is out of range for a tensor with {ndim} axes")
+        raise AxisError(f"axis {index} is out of range for a tensor with {ndim} axes")
     return index % ndim
 
 

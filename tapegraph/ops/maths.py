@@ -5,85 +5,82 @@ import math
 from tapegraph.engine.create import as_tensor
 from tapegraph.engine.op import Result, op
 from tapegraph.engine.tensor import Operand, Tensor
-from tapegraph.kernels import dtypes, elementwise
+from tapegraph.kernels import elementwise
+from tapegraph.kernels.dtypes import floating
 from tapegraph.ops import checks
 from tapegraph.ops.compare import keep, where
 from tapegraph.ops.creation import zeros_like
 from tapegraph.ops.operands import apply, tensors
 
 
-def _of_floats(name: str, *operands: Operand) -> Tensor:
-    return apply(name, *operands, integers_as=dtypes.floating)
-
-
 @op(higher_order=True)
 def exp(x: Operand) -> Result:
     """e to the power `x`."""
-    y = _of_floats("exp", x)
+    y = apply("exp", x, integers_as=floating)
     return y, lambda gy: gy * y
 
 
 @op(higher_order=True)
 def exp2(x: Operand) -> Result:
     """2 to the power `x`."""
-    y = _of_floats("exp2", x)
+    y = apply("exp2", x, integers_as=floating)
     return y, lambda gy: gy * y * math.log(2)
 
 
 @op(higher_order=True)
 def expm1(x: Operand) -> Result:
     """`exp(x) - 1`, accurate near 0."""
-    return _of_floats("expm1", x), lambda gy: gy * exp(x)
+    return apply("expm1", x, integers_as=floating), lambda gy: gy * exp(x)
 
 
 @op(higher_order=True)
 def log(x: Operand) -> Result:
     """The natural logarithm."""
-    return _of_floats("log", x), lambda gy: gy / x
+    return apply("log", x, integers_as=floating), lambda gy: gy / x
 
 
 @op(higher_order=True)
 def log2(x: Operand) -> Result:
     """The logarithm to base 2."""
-    return _of_floats("log2", x), lambda gy: gy / x / math.log(2)
+    return apply("log2", x, integers_as=floating), lambda gy: gy / x / math.log(2)
 
 
 @op(higher_order=True)
 def log10(x: Operand) -> Result:
     """The logarithm to base 10."""
-    return _of_floats("log10", x), lambda gy: gy / x / math.log(10)
+    return apply("log10", x, integers_as=floating), lambda gy: gy / x / math.log(10)
 
 
 @op(higher_order=True)
 def log1p(x: Operand) -> Result:
     """`log(1 + x)`, accurate near 0."""
     x = as_tensor(x)
-    return _of_floats("log1p", x), lambda gy: gy / (1 + x)
+    return apply("log1p", x, integers_as=floating), lambda gy: gy / (1 + x)
 
 
 @op(higher_order=True)
 def sqrt(x: Operand) -> Result:
     """The square root."""
-    y = _of_floats("sqrt", x)
+    y = apply("sqrt", x, integers_as=floating)
     return y, lambda gy: gy * 0.5 / y
 
 
 @op(higher_order=True)
 def sin(x: Operand) -> Result:
     """The sine."""
-    return _of_floats("sin", x), lambda gy: gy * cos(x)
+    return apply("sin", x, integers_as=floating), lambda gy: gy * cos(x)
 
 
 @op(higher_order=True)
 def cos(x: Operand) -> Result:
     """The cosine."""
-    return _of_floats("cos", x), lambda gy: -gy * sin(x)
+    return apply("cos", x, integers_as=floating), lambda gy: -gy * sin(x)
 
 
 @op(higher_order=True)
 def tan(x: Operand) -> Result:
     """The tangent."""
-    y = _of_floats("tan", x)
+    y = apply("tan", x, integers_as=floating)
     return y, lambda gy: gy * (1 + y * y)
 
 
@@ -91,66 +88,74 @@ def tan(x: Operand) -> Result:
 def arcsin(x: Operand) -> Result:
     """The inverse sine."""
     x = as_tensor(x)
-    return _of_floats("arcsin", x), lambda gy: gy / sqrt((1 - x) * (1 + x))
+    return apply("arcsin", x, integers_as=floating), lambda gy: gy / sqrt((1 - x) * (1 + x))
 
 
 @op(higher_order=True)
 def arccos(x: Operand) -> Result:
     """The inverse cosine."""
     x = as_tensor(x)
-    return _of_floats("arccos", x), lambda gy: -gy / sqrt((1 - x) * (1 + x))
+    return apply("arccos", x, integers_as=floating), lambda gy: -gy / sqrt((1 - x) * (1 + x))
 
 
 @op(higher_order=True)
 def arctan(x: Operand) -> Result:
     """The inverse tangent."""
     x = as_tensor(x)
-    return _of_floats("arctan", x), lambda gy: gy / (1 + x * x)
+    return apply("arctan", x, integers_as=floating), lambda gy: gy / (1 + x * x)
 
 
 @op(higher_order=True)
 def sinh(x: Operand) -> Result:
     """The hyperbolic sine."""
-    return _of_floats("sinh", x), lambda gy: gy * cosh(x)
+    return apply("sinh", x, integers_as=floating), lambda gy: gy * cosh(x)
 
 
 @op(higher_order=True)
 def cosh(x: Operand) -> Result:
     """The hyperbolic cosine."""
-    return _of_floats("cosh", x), lambda gy: gy * sinh(x)
+    return apply("cosh", x, integers_as=floating), lambda gy: gy * sinh(x)
 
 
 @op(higher_order=True)
 def tanh(x: Operand) -> Result:
     """The hyperbolic tangent."""
-    y = _of_floats("tanh", x)
-    return y, lambda gy: gy * (1 - y * y)
+    y = apply("tanh", x, integers_as=floating)
+    return y, lambda gy: _tanh_backward(gy, y)
+
+
+@op(higher_order=True)
+def _tanh_backward(gy: Tensor, y: Tensor) -> Result:
+    """`gy * (1 - y * y)` as one op, which is cheaper than three and rounds 16-bit floats once."""
+    wide = elementwise.widen(y._data)
+    gx = Tensor(elementwise.cast(elementwise.widen(gy._data) * (1.0 - wide * wide), y._data.dtype))
+    return gx, (lambda g: _tanh_backward(g, y), lambda g: -2 * g * gy * y)
 
 
 @op(higher_order=True)
 def arcsinh(x: Operand) -> Result:
     """The inverse hyperbolic sine."""
-    return _of_floats("arcsinh", x), lambda gy: gy / hypot(x, 1)
+    return apply("arcsinh", x, integers_as=floating), lambda gy: gy / hypot(x, 1)
 
 
 @op(higher_order=True)
 def arccosh(x: Operand) -> Result:
     """The inverse hyperbolic cosine."""
     x = as_tensor(x)
-    return _of_floats("arccosh", x), lambda gy: gy / (sqrt(x - 1) * sqrt(x + 1))
+    return apply("arccosh", x, integers_as=floating), lambda gy: gy / (sqrt(x - 1) * sqrt(x + 1))
 
 
 @op(higher_order=True)
 def arctanh(x: Operand) -> Result:
     """The inverse hyperbolic tangent."""
     x = as_tensor(x)
-    return _of_floats("arctanh", x), lambda gy: gy / ((1 - x) * (1 + x))
+    return apply("arctanh", x, integers_as=floating), lambda gy: gy / ((1 - x) * (1 + x))
 
 
 @op(higher_order=True)
 def sigmoid(x: Operand) -> Result:
     """`1 / (1 + exp(-x))`, without overflow."""
-    y = _of_floats("expit", x)
+    y = apply("expit", x, integers_as=floating)
     return y, lambda gy: gy * y * (1 - y)
 
 
@@ -158,13 +163,13 @@ def sigmoid(x: Operand) -> Result:
 def erf(x: Operand) -> Result:
     """The error function."""
     x = as_tensor(x)
-    return _of_floats("erf", x), lambda gy: gy * exp(-x * x) * (2 / math.sqrt(math.pi))
+    return apply("erf", x, integers_as=floating), lambda gy: gy * exp(-x * x) * (2 / math.sqrt(math.pi))
 
 
 @op(higher_order=True)
 def hypot(a: Operand, b: Operand) -> Result:
     """`sqrt(a**2 + b**2)`, without overflow. The gradient at the origin is 0."""
-    y = _of_floats("hypot", a, b)
+    y = apply("hypot", a, b, integers_as=floating)
     return y, (
         lambda gy: gy * (a / where(y == 0, math.inf, y)),
         lambda gy: gy * (b / where(y == 0, math.inf, y)),
@@ -180,7 +185,7 @@ def arctan2(a: Operand, b: Operand) -> Result:
         radius = where(radius == 0, math.inf, radius)
         return value / radius / radius
 
-    y = _of_floats("arctan2", a, b)
+    y = apply("arctan2", a, b, integers_as=floating)
     return y, (lambda gy: gy * over_squared_radius(b), lambda gy: -gy * over_squared_radius(a))
 
 
@@ -193,7 +198,10 @@ def logaddexp(a: Operand, b: Operand) -> Result:
         are_comparable = (own != other) | (abs(own) < math.inf)  # equal infinities have no difference
         return sigmoid(keep(own, are_comparable) - keep(other, are_comparable))
 
-    return _of_floats("logaddexp", a, b), (lambda gy: gy * share(a, b), lambda gy: gy * share(b, a))
+    return apply("logaddexp", a, b, integers_as=floating), (
+        lambda gy: gy * share(a, b),
+        lambda gy: gy * share(b, a),
+    )
 
 
 @op(higher_order=True)

@@ -52,33 +52,39 @@ def _number(value: float, dtype: DType, device: str) -> devices.Array:
     return devices.xp_on(device).full((), dtypes.accumulator(dtype).type(value)).astype(dtype, copy=False)
 
 
-def apply(name: str, *operands: Operand, integers_as: Callable[[DType], DType] | None = None) -> Tensor:
-    """The array function `name` of broadcast operands. `integers_as` gives a dtype to use if none is float."""
-    values: list[Any] = []
-    dtype: Any = None
-    for x in operands:  # most calls have one full float dtype, and nothing to convert
-        if isinstance(x, Tensor) and (dtype is None or x._data.dtype is dtype):
-            device, dtype = x._device, x._data.dtype
-            values.append(x._data)
-        elif type(x) is float or type(x) is int:
-            values.append(x)
-        else:
-            dtype = None
-            break
+def apply(
+    name: str, a: Operand, b: Operand = ..., integers_as: Callable[[DType], DType] | None = None
+) -> Tensor:
+    """The array function `name` of one operand, or of two that broadcast.
+
+    `integers_as` turns the promoted dtype into the one to use, if no tensor is a float.
+    """
+    # Most calls have one full float dtype, and nothing to convert.
+    x: Any = a if isinstance(a, Tensor) else b
     try:
-        if dtype in _FULL_FLOATS:
-            return Tensor(elementwise.function(name, device)(*values))
+        if isinstance(x, Tensor) and (dtype := x._data.dtype) in _FULL_FLOATS:
+            function = elementwise.functions[x._device][name]
+            if b is ...:
+                return Tensor(function(x._data))
+            if x is not a:
+                if type(a) is float or type(a) is int:
+                    return Tensor(function(a, x._data))
+            elif type(b) is float or type(b) is int:
+                return Tensor(function(x._data, b))
+            elif isinstance(b, Tensor) and b._data.dtype is dtype:
+                return Tensor(function(x._data, b._data))
+        operands = [a] if b is ... else [a, b]
         device, dtype, values = promote(operands)
-        if integers_as and not any(isinstance(x, Tensor) and x.dtype in FLOATS for x in operands):
+        if integers_as and not any(isinstance(each, Tensor) and each.dtype in FLOATS for each in operands):
             dtype = integers_as(dtype)
         return Tensor(elementwise.evaluate(name, device, dtype, values))
     except ValueError:
-        broadcast_shape(values)
+        broadcast_shape([a, b])
         raise
 
 
 def broadcast_shape(values: Sequence[Any]) -> devices.Shape:
-    shapes = [getattr(value, "shape", ()) for value in values]
+    shapes = [value.shape if hasattr(value, "shape") else np.shape(value) for value in values]
     try:
         return np.broadcast_shapes(*shapes)
     except ValueError:
