@@ -11,6 +11,7 @@ from tapegraph.engine.record import Input, Record
 from tapegraph.engine.state import local, recording_on
 from tapegraph.engine.tensor import Tensor
 from tapegraph.kernels import devices
+from tapegraph.kernels.devices import CPU
 
 
 def backpropagate(
@@ -52,7 +53,12 @@ def backpropagate(
         if not retain:
             record.backward = None
         for key, gx in outgoing:
-            gradients[key] = gradients[key] + gx if key in gradients else gx
+            if key not in gradients:
+                gradients[key] = gx
+            elif is_recorded or gx._device is not CPU:
+                gradients[key] = gradients[key] + gx
+            else:  # the same sum, without an op's checks
+                gradients[key] = Tensor(gradients[key]._data + gx._data)
     return gradients
 
 

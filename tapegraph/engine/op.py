@@ -48,6 +48,7 @@ def op(forward: Any = None, /, *, higher_order: bool = False) -> Any:
         return functools.partial(op, higher_order=higher_order)
     name = getattr(forward, "__name__", type(forward).__name__).lstrip("_")
     definition = Definition(name, higher_order, count_positions(forward))
+    is_built_in = str(getattr(forward, "__module__", "")).startswith("tapegraph.")
 
     # Every op pays for each line here, so the usual case makes no call that it can do without.
     @functools.wraps(forward)
@@ -57,29 +58,33 @@ def op(forward: Any = None, /, *, higher_order: bool = False) -> Any:
             graphs, outer = state.graphs, state.forward
             device: str | None = None
             is_usual = not kwargs or PLAIN.issuperset(map(type, kwargs.values()))
+            found: Found = []
+            place = 0
             for arg in args:
                 if isinstance(arg, Tensor):
+                    if graphs:
+                        found.append((place, arg))
                     if device is None:
                         device = arg._device
                     elif arg._device != device:
                         raise mixed_devices(device, arg._device)
                 elif type(arg) not in PLAIN:
                     is_usual = False
-            found: Found | None = None
+                place += 1  # noqa: SIM113
             if not is_usual or outer is not None:
                 args, kwargs, found = adopt(forward, args, kwargs)
                 device = _check_tensors(found, state)
             if device is not CPU and device is not None and not devices.is_current(device):
                 with devices.use(device):
                     return call(*args, **kwargs)
+            if is_built_in and not graphs:  # its result needs no checking
+                return (forward(*args, **kwargs) if kwargs else forward(*args))[0]
 
             start = new_key()
             if graphs:
-                if found is None:
-                    found = [each for each in enumerate(args) if isinstance(each[1], Tensor)]
                 state.graphs, state.forward = (), (name, graphs, found, start)
             try:
-                returned = forward(*args, **kwargs)
+                returned = forward(*args, **kwargs) if kwargs else forward(*args)
                 if type(returned) is not tuple or len(returned) != 2:
                     raise TypeError(f"expected the op to return (result, backward), got {returned!r:.80}")
                 result, backward = returned
@@ -89,7 +94,7 @@ def op(forward: Any = None, /, *, higher_order: bool = False) -> Any:
                     result = _as_new(result, start)
             finally:
                 state.graphs, state.forward = graphs, outer
-            if graphs and found and backward is not None:
+            if graphs and backward is not None:
                 _record(state, definition, found, result, backward)
             return result
         except USUAL as error:

@@ -12,28 +12,17 @@ from tapegraph.kernels.dtypes import DType
 
 _SPECIAL = {"expit", "erf"}
 
-
-class _Functions(dict[str, Callable[..., Array]]):
-    """NumPy's and SciPy's functions by name, or CuPy's versions of them, each found on first use."""
-
-    def __init__(self, device: str) -> None:
-        self._device = device
-
-    def __missing__(self, name: str) -> Callable[..., Array]:
-        module = xp_on(self._device)
-        if name in _SPECIAL:
-            module = importlib.import_module(
-                "scipy.special" if self._device == CPU else "cupyx.scipy.special"
-            )
-        return self.setdefault(name, getattr(module, name))
+# What `function` has found, by name, for the CPU and for a GPU. The hottest path reads these directly.
+found: tuple[dict[str, Callable[..., Array]], ...] = ({}, {})
 
 
-class _ByDevice(dict[str, _Functions]):
-    def __missing__(self, device: str) -> _Functions:
-        return self.setdefault(device, _Functions(device))
-
-
-functions = _ByDevice()
+def function(name: str, device: str) -> Callable[..., Array]:
+    """NumPy's or SciPy's function of that name, or CuPy's version of it."""
+    known = found[device != CPU]
+    if name not in known:
+        special = "scipy.special" if device == CPU else "cupyx.scipy.special"
+        known[name] = getattr(importlib.import_module(special) if name in _SPECIAL else xp_on(device), name)
+    return known[name]
 
 
 def cast(array: Array, dtype: DType) -> Array:
@@ -49,7 +38,7 @@ def evaluate(name: str, device: str, dtype: DType, operands: list[Any]) -> Array
     """A function of arrays and Python numbers, all taken as `dtype`."""
     work = dtypes.accumulator(dtype)
     number = float if dtype in dtypes.FLOATS else bool if dtype == dtypes.bool_ else int
-    result = functions[device][name](
+    result = function(name, device)(
         *[number(each) if isinstance(each, int | float) else cast(each, work) for each in operands]
     )
     return result if result.dtype == dtypes.bool_ or dtype not in dtypes.FLOATS else cast(result, dtype)

@@ -34,7 +34,7 @@ def subtract(a: Operand, b: Operand) -> Result:
 @op(higher_order=True)
 def multiply(a: Operand, b: Operand) -> Result:
     """`a * b`."""
-    return apply("multiply", a, b), (lambda gy: gy * b, lambda gy: gy * a)
+    return apply("multiply", a, b), (lambda gy: multiply(gy, b), lambda gy: multiply(gy, a))
 
 
 @op(higher_order=True)

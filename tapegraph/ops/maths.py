@@ -127,8 +127,10 @@ def tanh(x: Operand) -> Result:
 @op(higher_order=True)
 def _tanh_backward(gy: Tensor, y: Tensor) -> Result:
     """`gy * (1 - y * y)` as one op, which is cheaper than three and rounds 16-bit floats once."""
-    wide = elementwise.widen(y._data)
-    gx = Tensor(elementwise.cast(elementwise.widen(gy._data) * (1.0 - wide * wide), y._data.dtype))
+    if y._data.itemsize == 2:
+        gx = _tanh_backward(gy.astype("float32"), y.astype("float32")).astype(y.dtype)
+    else:
+        gx = Tensor(gy._data * (1.0 - y._data * y._data))
     return gx, (lambda g: _tanh_backward(g, y), lambda g: -2 * g * gy * y)
 
 

@@ -9,9 +9,8 @@ import numpy as np
 from tapegraph.engine.create import as_tensor, device_among, tensor
 from tapegraph.engine.tensor import Operand, Tensor
 from tapegraph.kernels import devices, dtypes, elementwise
-from tapegraph.kernels.dtypes import FLOATS, DType
-
-_FULL_FLOATS = FLOATS - dtypes.HALVES
+from tapegraph.kernels.devices import CPU
+from tapegraph.kernels.dtypes import FLOATS, DType, float32, float64
 
 
 def promote(operands: Sequence[Operand]) -> tuple[str, DType, list[Any]]:
@@ -20,7 +19,7 @@ def promote(operands: Sequence[Operand]) -> tuple[str, DType, list[Any]]:
     strong = [x.dtype for x in operands if isinstance(x, Tensor)]
     if not strong:
         device = device or as_tensor(operands[0]).device
-        strong = [as_tensor(x, devices.CPU).dtype for x in operands]
+        strong = [as_tensor(x, CPU).dtype for x in operands]
     assert device is not None
     dtype = functools.reduce(dtypes.promote, strong)
     is_settled = dtype in FLOATS
@@ -36,8 +35,8 @@ def promote(operands: Sequence[Operand]) -> tuple[str, DType, list[Any]]:
         elif is_settled:
             values.append(tensor(x, dtype, device)._data)
         else:
-            own = tensor(x, device=devices.CPU).dtype
-            dtype = dtypes.promote(dtype, dtypes.float64 if own in FLOATS else own)
+            own = tensor(x, device=CPU).dtype
+            dtype = dtypes.promote(dtype, float64 if own in FLOATS else own)
             values.append(tensor(x, dtype, device)._data)
     return device, dtype, values
 
@@ -62,17 +61,18 @@ def apply(
     # Most calls have one full float dtype, and nothing to convert.
     x: Any = a if isinstance(a, Tensor) else b
     try:
-        if isinstance(x, Tensor) and (dtype := x._data.dtype) in _FULL_FLOATS:
-            function = elementwise.functions[x._device][name]
+        if isinstance(x, Tensor) and ((dtype := x._data.dtype) is float32 or dtype is float64):
+            function = elementwise.found[x._device != CPU].get(name) or elementwise.function(name, x._device)
             if b is ...:
                 return Tensor(function(x._data))
             if x is not a:
                 if type(a) is float or type(a) is int:
                     return Tensor(function(a, x._data))
+            elif isinstance(b, Tensor):
+                if b._data.dtype is dtype:
+                    return Tensor(function(x._data, b._data))
             elif type(b) is float or type(b) is int:
                 return Tensor(function(x._data, b))
-            elif isinstance(b, Tensor) and b._data.dtype is dtype:
-                return Tensor(function(x._data, b._data))
         operands = [a] if b is ... else [a, b]
         device, dtype, values = promote(operands)
         if integers_as and not any(isinstance(each, Tensor) and each.dtype in FLOATS for each in operands):
