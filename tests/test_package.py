@@ -18,7 +18,7 @@ LAYERS = {
     "ops": {"kernels", "engine", "ops"},
     "nn": {"kernels", "engine", "ops", "nn"},
     "optim": {"kernels", "engine", "ops", "optim"},
-    "viz": {"kernels", "files", "viz"},
+    "viz": {"kernels", "engine", "files", "viz"},
 }
 
 

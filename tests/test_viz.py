@@ -8,7 +8,23 @@ from tapegraph.viz import render
 from tests.helpers import leaf
 
 SVG = "{http://www.w3.org/2000/svg}"
-needs_graphviz = pytest.mark.skipif(render.renderer() is None, reason=f"needs Graphviz: {render.INSTALL}")
+needs_graphviz = pytest.mark.skipif(
+    render.renderer() in (None, render.PLAIN), reason=f"needs Graphviz: {render.remedy()}"
+)
+pytestmark = pytest.mark.filterwarnings("ignore:drawing with a plain layout")
+
+
+@pytest.fixture
+def unloadable(monkeypatch):
+    """pygraphviz as it is on a system that lacks the libraries which its wheel needs."""
+    monkeypatch.setattr(render, "_import_error", lambda: ImportError("libgobject-2.0.so.0: cannot open"))
+    monkeypatch.setenv("PATH", "")
+
+
+@pytest.fixture(params=[pytest.param("graphviz", marks=needs_graphviz), "plain"])
+def each_layout(request):
+    if request.param == "plain":
+        request.getfixturevalue("unloadable")
 
 
 @pytest.fixture
@@ -34,7 +50,7 @@ def test_summary(graph):
 
 
 def test_the_edges_follow_the_data(graph):
-    pygraphviz = pytest.importorskip("pygraphviz")
+    pygraphviz = pytest.importorskip("pygraphviz", exc_type=ImportError)
     parsed = pygraphviz.AGraph(string=graph.to_dot())
     edges = {tuple(node.attr["label"].partition("\\n")[0] for node in edge) for edge in parsed.edges()}
     assert edges == {
@@ -59,6 +75,16 @@ def test_the_suffix_picks_the_format(graph, tmp_path):
     assert texts(tg.Graph()._repr_svg_()) == []
 
 
+def test_where_pygraphviz_cannot_load_svg_still_works(graph, tmp_path, unloadable):
+    with pytest.warns(UserWarning, match="plain layout.*libgobject"):
+        graph.draw(tmp_path / "a.svg")
+    svg = (tmp_path / "a.svg").read_text()
+    assert {"x", "weight", "linear", "relu", "sum", "Sequential / 1 (ReLU)"} <= set(texts(svg))
+    assert svg.count("marker-end") == 5
+    with pytest.raises(RuntimeError, match="libgobject"):
+        graph.draw(tmp_path / "a.png")
+
+
 def test_without_graphviz_only_dot_files_work(graph, tmp_path, monkeypatch):
     monkeypatch.setattr(render, "renderer", lambda: None)
     graph.draw(tmp_path / "a.dot")
@@ -67,7 +93,7 @@ def test_without_graphviz_only_dot_files_work(graph, tmp_path, monkeypatch):
         graph.draw(tmp_path / "a.svg")
 
 
-@needs_graphviz
+@pytest.mark.usefixtures("each_layout")
 @pytest.mark.parametrize(
     "name",
     [
@@ -90,14 +116,14 @@ def test_names_are_shown_literally(name):
     assert g.summary().count(name) == 2
 
 
-@needs_graphviz
+@pytest.mark.usefixtures("each_layout")
 def test_control_characters_are_spelled_out():
     with tg.Graph() as g:
         tg.exp(leaf(1.0, name="a\n\0\udc80"))
     assert "a\\n\\x00\\udc80" in texts(g._repr_svg_())
 
 
-@needs_graphviz
+@pytest.mark.usefixtures("each_layout")
 @pytest.mark.parametrize("scope_of", [lambda i: "loop", lambda i: f"step {i}"])
 def test_a_long_tape_is_folded(scope_of):
     y = leaf(1.0)

@@ -25,7 +25,10 @@ def report() -> str:
     except (ValueError, RuntimeError) as error:
         rows.append(("default device", f"none: {error}"))
     renderer, sklearn = render.renderer(), _version("scikit-learn")
-    rows.append(("pictures", f"work, with {renderer}" if renderer else f"DOT text only: {render.INSTALL}"))
+    pictures = f"work, with {renderer}" if renderer else "DOT text only"
+    if renderer in (None, render.PLAIN):
+        pictures += f": {render.remedy()}"
+    rows.append(("pictures", pictures))
     rows.append(
         ("demo digits", f"work, with scikit-learn {sklearn}" if sklearn else f"missing: {datasets.INSTALL}")
     )

@@ -107,18 +107,18 @@ class Graph:
 
     def to_dot(self) -> str:
         """The graph as Graphviz DOT text."""
-        return tg.viz.dot.to_dot(self)
+        return tg.viz.dot.to_dot(self.tape)
 
     def draw(self, path: str | os.PathLike[str]) -> None:
         """Write a picture of the graph. The suffix picks the format: .svg, .png, .pdf, .dot and others."""
-        tg.viz.render.draw(self.to_dot(), path)
+        tg.viz.render.draw(self.tape, path)
 
     def summary(self) -> str:
         """A text table of the recorded ops."""
-        return tg.viz.table.summary(self)
+        return tg.viz.table.summary(self.tape)
 
     def _repr_svg_(self) -> str | None:
-        return tg.viz.render.inline_svg(self.to_dot())
+        return tg.viz.render.inline_svg(self.tape)
 
     def __repr__(self) -> str:
         return f"<Graph of {len(self.tape)} op{'s' * (len(self.tape) != 1)}>"

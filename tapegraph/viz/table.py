@@ -1,28 +1,22 @@
 """The tape as a text table."""
 
-from __future__ import annotations
-
 from pathlib import PurePath
-from typing import TYPE_CHECKING
 
+from tapegraph.engine.record import Record
 from tapegraph.viz.text import describe, printable
-
-if TYPE_CHECKING:
-    from tapegraph.engine.graph import Graph
-    from tapegraph.engine.record import Record
 
 _MOST_ROWS = 400
 
 
-def summary(graph: Graph) -> str:
+def summary(tape: list[Record]) -> str:
     """One row for each record. A long tape shows its two ends."""
-    count = len(graph.tape)
+    count = len(tape)
     numbers = (
         [*range(count)]
         if count <= _MOST_ROWS
         else [*range(_MOST_ROWS // 2), *range(count - _MOST_ROWS // 2, count)]
     )
-    rows = [["#", "op", "scope", "inputs", "outputs", "line"], *(_row(n, graph.tape[n]) for n in numbers)]
+    rows = [["#", "op", "scope", "inputs", "outputs", "line"], *(_row(n, tape[n]) for n in numbers)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     if count > _MOST_ROWS:
