@@ -110,7 +110,8 @@ class _Encoder:
         if not (isinstance(value, Tensor | np.generic) or devices.is_array(value)):
             hint = "; save its state_dict()" * hasattr(value, "state_dict")
             raise TypeError(
-                f"expected dicts, lists, tuples, tensors, arrays, numbers, strings or None, got {kind.__name__} at {where}{hint}"
+                f"expected dicts, lists, tuples, tensors, arrays, numbers, strings or None, "
+                f"got {kind.__name__} at {where}{hint}"
             )
         if id(value) not in self._nodes:
             try:

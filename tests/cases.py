@@ -1,4 +1,4 @@
-"""The table of op cases. Each function is called with `m` as tapegraph, and again with `m` as the reference."""
+"""The table of op cases. Each function runs with `m` as tapegraph, and again with `m` as the reference."""
 
 from dataclasses import dataclass
 

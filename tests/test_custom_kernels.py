@@ -42,7 +42,8 @@ def test_several_outputs_shapes_constants_and_structs(backend, tmp_path):
             const int row = blockIdx.x * blockDim.x + threadIdx.x;
             if (row >= 2) return;
             inside[row] = 0;
-            for (int k = 0; k < Width; ++k) inside[row] += r.low < x[row * Width + k] && x[row * Width + k] < r.high;
+            for (int i = row * Width; i < (row + 1) * Width; ++i)
+                inside[row] += r.low < x[i] && x[i] < r.high;
             if (row == 0) *first = x[0];
         }""")
     kernel = tg.Kernel(

@@ -1,4 +1,4 @@
-"""Every case of the table, in every dtype and on every backend, against finite differences of its reference."""
+"""Every case, in every dtype and on every backend, against finite differences of its reference."""
 
 import functools
 

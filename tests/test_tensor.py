@@ -206,8 +206,20 @@ def test_in_place_operators_make_a_new_tensor_when_tracked():
 
 @pytest.mark.parametrize(
     "convert",
-    [np.asarray, float, tg.tensor, np.from_dlpack, tg.from_dlpack, np.sin, np.linalg.norm, copy.deepcopy]
-    + [lambda y: tg.tensor([y, y]), lambda y: y * [y], lambda y: tg.full(2, y), lambda y: tg.linspace(0, y)],
+    [
+        np.asarray,
+        float,
+        tg.tensor,
+        np.from_dlpack,
+        tg.from_dlpack,
+        np.sin,
+        np.linalg.norm,
+        copy.deepcopy,
+        lambda y: tg.tensor([y, y]),
+        lambda y: y * [y],
+        lambda y: tg.full(2, y),
+        lambda y: tg.linspace(0, y),
+    ],
 )
 def test_a_gradient_is_never_dropped_silently(convert):
     with tg.Graph():

@@ -43,7 +43,8 @@ def from_folder(folder: Path) -> tuple[Split, Split]:
     train, test = _split(folder, "train"), _split(folder, "t10k|test")
     if train.images.shape[1:] != test.images.shape[1:]:
         raise ValueError(
-            f"expected training and test images of one size, got {train.images.shape[1:]} and {test.images.shape[1:]}"
+            f"expected training and test images of one size, "
+            f"got {train.images.shape[1:]} and {test.images.shape[1:]}"
         )
     return train, test
 
@@ -98,7 +99,8 @@ def read_idx(path: Path, ndim: int) -> np.ndarray[Any, Any]:
                 or header[3] != ndim
             ):
                 raise ValueError(
-                    f"{path}: expected an MNIST-format (IDX) file of {ndim}-D data, got one that starts {header[:4]!r}"
+                    f"{path}: expected an MNIST-format (IDX) file of {ndim}-D data, "
+                    f"got one that starts {header[:4]!r}"
                 )
             dtype, shape = np.dtype(_IDX_TYPES[header[2]]), struct.unpack(f">{ndim}I", header[4:])
             size = math.prod(shape) * dtype.itemsize

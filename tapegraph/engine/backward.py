@@ -92,7 +92,7 @@ def _run(record: Record, inputs: list[Input], incoming: list[Tensor | None]) -> 
         for key, shape, dtype, device, _, place, is_needed in inputs:
             if not is_needed:
                 continue
-            position = place if type(place) is int else place[0]  # type: ignore[index]
+            position = place if isinstance(place, int) else place[0]
             if position >= len(given):
                 raise RuntimeError(
                     f"the backward of {record.op} gives no gradient for its tracked argument {position}. "
@@ -148,7 +148,8 @@ def _inside(gradients: Any, place: Any, record: Record) -> Any:
             break
         if not isinstance(gradients, tuple | list) or index >= len(gradients):
             raise TypeError(
-                f"the backward of {record.op} must give a list with a gradient for each member of argument {place[0]}"
+                f"the backward of {record.op} must give a list with a gradient "
+                f"for each member of argument {place[0]}"
             )
         gradients = gradients[index]
     return gradients

@@ -63,7 +63,8 @@ class Graph:
                 if key not in self._leaves:
                     user = next(r for r in self.tape if any(each[0] == key for each in r._inputs))
                     raise RuntimeError(
-                        f"backward reached another graph's result, of shape {gradient.shape}, used by {user}. "
+                        f"backward reached another graph's result, of shape {gradient.shape}, "
+                        f"used by {user}. "
                         "Use its detach() to treat it as a constant, or compute it in this graph"
                     )
                 leaf = self._leaves[key]()

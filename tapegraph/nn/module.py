@@ -31,7 +31,7 @@ class IncompatibleKeys(NamedTuple):
 
 
 class Module:
-    """A function with parameters. Subclasses assign parameters and modules to attributes and define `forward`.
+    """A function with parameters. A subclass keeps them and its layers as attributes, and has a `forward`.
 
     Calling a module runs `forward` in a scope named after it.
     """
@@ -60,8 +60,10 @@ class Module:
         for kind in Parameter, Module:
             if isinstance(vars(self).get(name), kind) and not isinstance(value, kind | None):
                 raise TypeError(
-                    f"{type(self).__name__}.{name}: expected a {kind.__name__} or None, got {type(value).__name__}"
-                    + "; assign() overwrites a parameter's values" * (kind is Parameter)
+                    f"{type(self).__name__}.{name}: expected a {kind.__name__} or None, "
+                    f"got {type(value).__name__}"
+                    + "; assign() overwrites a parameter's values"
+                    * (kind is Parameter)
                 )
         if name in self._buffers and value is not None:
             value = _owned(value)
@@ -169,7 +171,7 @@ class Module:
 
     @named
     def to(self, device: str | DTypeLike = None, dtype: DTypeLike = None) -> Self:
-        """Move the parameters and buffers, and convert the float ones, in place. A lone dtype may come first."""
+        """Move the tensors, and convert the float ones, in place. A lone dtype may come first."""
         if device is not None and not str(device).startswith(("cpu", "cuda", "gpu")) and dtype is None:
             device, dtype = None, device
         device = None if device is None else devices.resolve(device)
@@ -192,7 +194,7 @@ class Module:
 
     @named
     def load_state_dict(self, state_dict: Mapping[str, Operand], strict: bool = True) -> IncompatibleKeys:
-        """Copy in tensors or arrays by name. With `strict` the names must match. If this raises, nothing changes."""
+        """Copy in tensors or arrays, whose names must all match if `strict`. An error changes nothing."""
         if not isinstance(state_dict, Mapping):
             raise TypeError(f"expected a dict of tensors, got {type(state_dict).__name__}")
         own = self._state()

@@ -27,7 +27,8 @@ def conv2d(
     bias = None if bias is None else operands.tensors(weight, bias)[1]
     if weight.ndim != 4 or x.ndim not in (3, 4):
         raise ValueError(
-            f"expected an input (N, C, H, W) or (C, H, W) and a weight (O, C, kH, kW), got {x.shape} and {weight.shape}"
+            f"expected an input (N, C, H, W) or (C, H, W) and a weight (O, C, kH, kW), "
+            f"got {x.shape} and {weight.shape}"
         )
     if checks.integer(groups, "groups") < 1 or len(weight) % groups:
         raise ValueError(f"expected groups to divide the {len(weight)} filters, got {groups}")

@@ -117,7 +117,8 @@ def _pairs(values: np.ndarray[Any, Any], ndim: int, what: str) -> np.ndarray[Any
         return np.broadcast_to(values, (ndim, 2))
     except ValueError:
         raise ValueError(
-            f"expected {what} to be a number, a pair (before, after), or {ndim} such pairs, got {values.tolist()}"
+            f"expected {what} to be a number, a pair (before, after), or {ndim} such pairs, "
+            f"got {values.tolist()}"
         ) from None
 
 

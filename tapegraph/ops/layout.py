@@ -44,7 +44,7 @@ def as_contiguous(x: Operand) -> Result:
 
 @op(higher_order=True)
 def reshape(x: Operand, shape: int | Sequence[int]) -> Result:
-    """The same elements in a new shape, in which one length may be -1. Copies only if the strides force it."""
+    """The same elements in a new shape, where one length may be -1. Copies only if the strides force it."""
     x = as_tensor(x)
     before, lengths = x.shape, checks.integers(shape, "a length")
     known = math.prod([n for n in lengths if n != -1])

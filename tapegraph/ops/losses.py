@@ -90,7 +90,8 @@ def cross_entropy(
         loss = _label_loss(wide, labels, weight, axis, reduction, label_smoothing)
     else:
         raise (ValueError if given.dtype in dtypes.INTEGERS else TypeError)(
-            f"expected integer labels of shape {labels_shape} or float probabilities of shape {logits.shape}, "
+            f"expected integer labels of shape {labels_shape} "
+            f"or float probabilities of shape {logits.shape}, "
             f"got {given.dtype} of shape {given.shape}"
         )
     return loss if wide is logits else loss.astype(logits.dtype)

@@ -14,13 +14,13 @@ from tapegraph.ops import checks
 
 @overload
 def max_pool2d(
-    x: Operand, kernel_size: PerAxis, stride: PerAxis | None = None, padding: PerAxis = 0, dilation: PerAxis = 1,
-    ceil_mode: bool = False, return_indices: Literal[False] = False,
+    x: Operand, kernel_size: PerAxis, stride: PerAxis | None = None, padding: PerAxis = 0,
+    dilation: PerAxis = 1, ceil_mode: bool = False, return_indices: Literal[False] = False,
 ) -> Tensor: ...  # fmt: skip
 @overload
 def max_pool2d(
-    x: Operand, kernel_size: PerAxis, stride: PerAxis | None = None, padding: PerAxis = 0, dilation: PerAxis = 1,
-    ceil_mode: bool = False, return_indices: bool = False,
+    x: Operand, kernel_size: PerAxis, stride: PerAxis | None = None, padding: PerAxis = 0,
+    dilation: PerAxis = 1, ceil_mode: bool = False, return_indices: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]: ...  # fmt: skip
 @named
 def max_pool2d(

@@ -6,7 +6,10 @@ from tapegraph.viz.picture import Node, Picture
 from tapegraph.viz.text import printable
 
 _CHARACTER, _LINE, _GAP, _SWING = 7, 15, 24, 90  # pixels
-_ARROW = '<marker id="tip" refX="7" refY="3" markerWidth="7" markerHeight="6" orient="auto"><path d="M0 0L7 3L0 6z"/></marker>'
+_ARROW = (
+    '<marker id="tip" refX="7" refY="3" markerWidth="7" markerHeight="6" orient="auto">'
+    '<path d="M0 0L7 3L0 6z"/></marker>'
+)
 
 
 def to_svg(picture: Picture) -> str:
