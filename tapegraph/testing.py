@@ -49,7 +49,10 @@ def gradcheck(f: Callable[..., Any], *inputs: Any, order: int = 1) -> None:
         outputs = [y for y in outputs if y.dtype in dtypes.FLOATS]
         if not outputs or any(y.dtype != dtypes.float64 for y in outputs):
             got = [str(y.dtype) for y in outputs]
-            raise TypeError(f"gradcheck: expected f to give float64 results for float64 inputs, got {got}")
+            raise TypeError(
+                f"gradcheck: expected f to give float64 results for float64 inputs, got {got}. "
+                "Convert a module with module.to('float64')"
+            )
         return outputs
 
     function: _Function = float_outputs

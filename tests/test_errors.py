@@ -65,6 +65,11 @@ BAD_CALLS = [
     (lambda x: tg.ones(-1), ValueError, "ones", "(-1,)"),
     (lambda x: tg.rand(2, dtype=int), TypeError, "rand", "randint"),
     (lambda x: tg.randint(3, 3), ValueError, "randint", "low < high"),
+    (lambda x: tg.randint(9, (3,)), TypeError, "randint", "size="),
+    (lambda x: x.to("float64"), ValueError, "to", "astype"),
+    (lambda x: tg.grad(lambda x: (x.sum(), x))(x), TypeError, "grad", "has_aux=True"),
+    (lambda x: nn.Sequential(nn.ReLU), TypeError, "Sequential", "ReLU()"),
+    (lambda x: tg.Kernel("scale.cu"), ValueError, "Kernel", "Path"),
     (lambda x: tg.dropout(x, 1.5), ValueError, "dropout", "1.5"),
     (lambda x: tg.softmax(tg.arange(2)), TypeError, "softmax", "int64"),
     (lambda x: nn.Linear(2, 1)(x), ValueError, "linear", "(2, 3) and (1, 2)"),
@@ -94,3 +99,12 @@ BAD_CALLS = [
 def test_bad_call(call, error, name, words, device):
     with pytest.raises(error, match=f"(?s)^{name}: .*{re.escape(words)}"):
         call(tg.ones((2, 3)))
+
+
+def test_a_method_of_pytorchs_names_ours():
+    x = tg.ones(2)
+    with pytest.raises(AttributeError, match=r"g\.backward"):
+        x.backward()
+    with pytest.raises(TypeError, match="axis and keepdims"):
+        tg.softmax(x, dim=0)
+    assert not hasattr(x, "unsqueeze") and "clone" not in dir(x)

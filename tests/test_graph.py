@@ -207,6 +207,47 @@ def test_reaching_another_graphs_result_raises_and_changes_no_grad():
     assert w.grad.item() == 4
 
 
+def test_grad_warns_if_it_leaves_out_a_path_through_another_graph():
+    x = leaf(3.0)
+    with tg.Graph() as first:
+        (slope,) = first.grad(x**3, [x], create_graph=True)
+        with tg.Graph() as inner:
+            inside = slope * x
+        with pytest.warns(UserWarning, match="another graph's result"):
+            inner.grad(inside, [x])
+    with tg.Graph() as second:
+        after = slope * slope
+    with pytest.warns(UserWarning, match="another graph's result"):
+        second.grad(after, [x])
+
+
+@pytest.mark.filterwarnings("error")
+def test_grad_takes_an_unrelated_result_of_the_graph_around_it_as_a_constant():
+    x, w = leaf(3.0), leaf(5.0)
+    with tg.Graph():
+        feature = w * 2
+        with tg.Graph() as inner:
+            y = feature * x
+        assert inner.grad(y, [x])[0].item() == 10
+
+
+def test_grad_refuses_an_input_that_became_a_leaf_too_late():
+    x, late = leaf(3.0), tg.tensor(2.0)
+    with tg.Graph() as g:
+        y = x * late
+    late.requires_grad = True
+    with pytest.raises(RuntimeError, match="before the `with`"):
+        g.grad(y, [late])
+
+
+def test_a_step_warns_of_a_constant_but_not_of_a_frozen_parameter():
+    trained, frozen, scaled = leaf(1.0), nn.Parameter([1.0], requires_grad=False), leaf([1, 2]) * 0.1
+    trained.grad = 1.0
+    with pytest.warns(UserWarning, match=r"shape \(2,\) is a constant") as caught:
+        optim.SGD([trained, frozen, scaled]).step()
+    assert len(caught) == 1
+
+
 def add_one(x):
     x += 1
 

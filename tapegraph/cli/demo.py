@@ -1,4 +1,4 @@
-"""`python -m tapegraph demo`: trains a small convolutional network, using only the public API."""
+"""`python -m tapegraph demo`: trains a small convolutional network."""
 
 import math
 import tempfile
@@ -10,6 +10,7 @@ from tqdm import tqdm
 import tapegraph as tg
 from tapegraph import nn, optim
 from tapegraph.cli import datasets
+from tapegraph.kernels import devices
 from tapegraph.viz import render
 
 DIGITS_EPOCHS = 40
@@ -38,11 +39,13 @@ def network(height: int, width: int, classes: int, device: str | None = None) ->
 
 
 def run(out: Path, device: str | None, data: Path | None, epochs: int | None) -> None:
-    device = tg.zeros((), device=device).device
+    device = devices.resolve(device)
     train, test = datasets.digits() if data is None else datasets.from_folder(data)
     # What could stop the results from being written should do so before the training.
     if render.renderer() is None:
         raise RuntimeError(f"the demo draws its graph, which needs Graphviz: {datasets.INSTALL}")
+    if out.exists() and not out.is_dir():
+        raise NotADirectoryError(f"expected a folder for --out, but {out} is a file")
     out.mkdir(parents=True, exist_ok=True)
     tempfile.TemporaryFile(dir=out).close()
 

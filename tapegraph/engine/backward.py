@@ -1,6 +1,6 @@
 """The backward pass: runs a tape last to first."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from tapegraph.engine import writes
@@ -22,7 +22,7 @@ def backpropagate(
     With `wanted`, only the records that lead to one of those keys run. The closures' own ops go on
     whatever graphs are open.
     """
-    useful = None if wanted is None else _dependents(tape, wanted)
+    useful = None if wanted is None else dependents(tape, wanted)
     is_recorded = bool(local.state.graphs)
     for record in reversed(tape):  # which does not visit records that are appended meanwhile
         incoming: list[Tensor | None] = []
@@ -42,7 +42,8 @@ def backpropagate(
         if record.backward is None:
             raise RuntimeError(
                 f"backward reached {record}, which an earlier backward pass released. "
-                "Pass retain_graph=True to that one, or record a new graph"
+                "Pass retain_graph=True to that one (create_graph=True if its result is to be "
+                "differentiated, as in a gradient penalty), or record a new graph"
             )
         if record._clock != writes.clock:
             _require_unwritten(record)
@@ -62,12 +63,22 @@ def backpropagate(
     return gradients
 
 
-def _dependents(tape: list[Record], keys: Collection[int]) -> set[int]:
+def dependents(tape: list[Record], keys: Collection[int]) -> set[int]:
+    """`keys`, and those of all that the tape computed from them."""
     found = set(keys)
     for record in tape:
         if any(each[0] in found for each in record._inputs):
             found.update(each[0] for each in record._outputs)
     return found
+
+
+def leading_to(tape: list[Record], key: int) -> Iterator[Record]:
+    """The records that a backward pass from `key` reaches."""
+    reached = {key}
+    for record in reversed(tape):
+        if any(each[0] in reached for each in record._outputs):
+            reached.update(each[0] for each in record._inputs)
+            yield record
 
 
 def _require_unwritten(record: Record) -> None:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
+import warnings
 import weakref
 from collections.abc import Iterable
 from typing import Self
 
 import tapegraph as tg
-from tapegraph.engine.backward import backpropagate
+from tapegraph.engine.backward import backpropagate, dependents, leading_to
 from tapegraph.engine.create import as_tensor
 from tapegraph.engine.op import Result, op
 from tapegraph.engine.record import Record
@@ -98,12 +99,12 @@ class Graph:
                     f"grad: input {position}, of shape {x.shape}, needs no gradient, so nothing was recorded "
                     "for it. Set requires_grad=True before the `with`"
                 )
-        graphs = local.state.graphs
+        graphs, wanted = local.state.graphs, {x._key for x in inputs}
         with recording_on((graphs if self in graphs else (*graphs, self)) if create_graph else ()):
+            seed = self._seed("grad", y, grad)
+            self._check_paths(y, wanted, graphs)
             retain = create_graph if retain_graph is None else retain_graph
-            gradients = backpropagate(
-                self.tape, self._seed("grad", y, grad), retain, {x._key for x in inputs}
-            )
+            gradients = backpropagate(self.tape, seed, retain, wanted)
             return tuple(_gradient(gradients.get(x._key), x) for x in inputs)
 
     def to_dot(self) -> str:
@@ -131,6 +132,31 @@ class Graph:
 
     def _add_leaf(self, x: Tensor) -> None:
         self._leaves[x._key] = weakref.ref(x)
+
+    def _check_paths(self, y: Tensor, wanted: set[int], around: tuple[Graph, ...]) -> None:
+        """Speak up if `y` depends on a wanted tensor in a way that this graph did not record."""
+        foreign: dict[int, Record] = {}
+        for record in leading_to(self.tape, y._key):
+            for key, shape, *_, is_needed in record._inputs:
+                if key in wanted and not is_needed:
+                    raise RuntimeError(
+                        f"grad: an input of shape {shape} needed no gradient when {record} used it. "
+                        "Set requires_grad=True before the `with`"
+                    )
+                if is_needed and key not in self._keys and key not in self._leaves and key not in wanted:
+                    foreign[key] = record
+        if not foreign or not wanted:
+            return
+        # An open graph knows what its results came from. Any other may come from whatever is older.
+        derived = set().union(*(dependents(graph.tape, wanted) for graph in around))
+        for key, record in foreign.items():
+            if key in derived or (key > min(wanted) and not any(key in graph._keys for graph in around)):
+                warnings.warn(
+                    f"grad: {record} uses another graph's result, and the gradient through that is left out. "
+                    "Compute it in this graph, or use its detach() if it is meant to be a constant",
+                    stacklevel=3,
+                )
+                return
 
     def _seed(self, method: str, y: Tensor, grad: Operand | None) -> dict[int, Tensor]:
         if not isinstance(y, Tensor):

@@ -17,6 +17,23 @@ if TYPE_CHECKING:
     from tapegraph.ops.checks import Axes
     from tapegraph.ops.indexing import At
 
+# PyTorch's methods that people try first, and what to write instead.
+_ELSEWHERE = {
+    "backward": "g.backward(x), where g is the Graph that recorded x",
+    "clamp": "x.clip(min, max)",
+    "clone": "x.copy()",
+    "contiguous": "x.as_contiguous()",
+    "cpu": "x.to('cpu')",
+    "cuda": "x.to('cuda')",
+    "dim": "x.ndim",
+    "double": "x.astype('float64')",
+    "float": "x.astype('float32')",
+    "long": "x.astype('int64')",
+    "numel": "x.size",
+    "requires_grad_": "x.requires_grad = True",
+    "unsqueeze": "tg.expand_dims(x, axis)",
+}
+
 
 class ArrayMethods:
     __slots__ = ()
@@ -68,6 +85,9 @@ class ArrayMethods:
 
     def tolist(self) -> Any:
         return self.numpy().tolist()
+
+    def __dir__(self) -> list[str]:
+        return [name for name in super().__dir__() if name not in _ELSEWHERE]
 
     def __len__(self) -> int:
         if self.ndim == 0:
@@ -312,6 +332,17 @@ class ArrayMethods:
 
     def std(self, axis: Axes = None, *, ddof: float = 0, keepdims: bool = False) -> Tensor:
         return tg.std(self, axis, ddof=ddof, keepdims=keepdims)
+
+
+def _missing(name: str) -> property:
+    def explain(_: object) -> None:
+        raise AttributeError(f"a Tensor has no {name}; use {_ELSEWHERE[name]}")
+
+    return property(explain)
+
+
+for _name in _ELSEWHERE:  # a `__getattr__` would slow every attribute of every tensor
+    setattr(ArrayMethods, _name, _missing(_name))
 
 
 def _is_operand(value: object) -> bool:

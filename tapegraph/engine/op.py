@@ -3,12 +3,13 @@
 import functools
 import sys
 from collections.abc import Callable
+from inspect import Signature
 from pathlib import Path
 from types import FunctionType
 from typing import Any, ParamSpec, TypeAlias, TypeVar, overload
 
 from tapegraph.engine import writes
-from tapegraph.engine.arguments import PLAIN, Found, adopt, count_positions, position_of
+from tapegraph.engine.arguments import PLAIN, Found, adopt, count_positions, position_of, signature_of
 from tapegraph.engine.create import asarray, mixed_devices
 from tapegraph.engine.errors import USUAL, name_error
 from tapegraph.engine.record import Backward, Definition, Input, Record
@@ -101,6 +102,8 @@ def op(forward: Any = None, /, *, higher_order: bool = False) -> Any:
             name_error(error, name)
             raise
 
+    # `help` should show what a call gives, and that is not the forward's pair.
+    vars(call)["__signature__"] = signature_of(forward).replace(return_annotation=Signature.empty)
     return call
 
 

@@ -50,7 +50,8 @@ def value_and_grad(
         y = trace.output
         if not isinstance(y, Tensor) or y.size != 1:
             got = f"shape {y.shape}" if isinstance(y, Tensor) else type(y).__name__
-            raise TypeError(f"grad: expected the function to return a scalar, got {got}; sum it, or use vjp")
+            cure = "pass has_aux=True for (value, aux)" if isinstance(y, tuple) else "sum it"
+            raise TypeError(f"grad: expected the function to return a scalar, got {got}; {cure}, or use vjp")
         if y.dtype not in dtypes.FLOATS:
             raise TypeError(f"grad: expected the function to return a float, got {y.dtype}")
         gradients = trace.pull([None], retain=False)

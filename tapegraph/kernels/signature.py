@@ -59,11 +59,15 @@ def parse(source: str, name: str | None) -> Signature:
     code = _BOUNDS.sub(" ", _COMMENT.sub(" ", source))
     kernels = {match[2]: match for match in _KERNEL.finditer(code)}
     if not kernels:
-        raise ValueError("Kernel: expected a `__global__ void` function in the source, found none")
+        raise ValueError(
+            "Kernel: expected a `__global__ void` function in the source, found none. "
+            "A string is taken as source; give a file as a pathlib.Path"
+        )
     if name is None and len(kernels) == 1:
         (name,) = kernels
     if name not in kernels:
-        raise ValueError(f"Kernel: expected `name` to be one of {list(kernels)}, got {name!r}")
+        cure = "; give a function as twin=" * callable(name)
+        raise ValueError(f"Kernel: expected `name` to be one of {list(kernels)}, got {name!r}" + cure)
     match = kernels[name]
     return Signature(match[2], _parameters(match[1] or ""), _parameters(match[3]))
 

@@ -86,7 +86,10 @@ class Module:
 
     def _register(self, name: str, value: Any, kind: type) -> None:
         if not isinstance(value, kind | None):
-            raise TypeError(f"{type(self).__name__}: expected a {kind.__name__}, got {type(value).__name__}")
+            got = type(value).__name__
+            if isinstance(value, type):
+                got = f"the class {value.__name__}; make one with {value.__name__}()"
+            raise TypeError(f"{type(self).__name__}: expected a {kind.__name__}, got {got}")
         if not name or "." in name or hasattr(type(self), name):
             raise ValueError(
                 f"{type(self).__name__}: expected a name with no dot that is not a method's, got {name!r}"

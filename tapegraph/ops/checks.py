@@ -73,7 +73,7 @@ def require_weights(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
         if other is not None and other.dtype != weight.dtype:
             raise TypeError(
                 f"expected {what} of the weight's dtype, {weight.dtype}, got {other.dtype}; "
-                f"convert it with astype('{weight.dtype}')"
+                f"convert it with astype('{weight.dtype}'), or the layer with its to()"
             )
     if bias is not None and bias.shape != weight.shape[:1]:
         raise ValueError(f"expected a bias of shape {weight.shape[:1]}, got {bias.shape}")

@@ -96,6 +96,12 @@ class Optimizer:
         for group in self.param_groups:
             for p in group["params"]:
                 if p.grad is None:
+                    if type(p) is Tensor and p._kind != LEAF:  # a frozen Parameter is deliberate
+                        warnings.warn(
+                            f"{self._name}.step: a tensor of shape {p.shape} is a constant, so it is not "
+                            "trained. Scaling or moving a leaf gives one; set requires_grad=True afterwards",
+                            stacklevel=2,
+                        )
                     continue
                 devices.require_writable(p._data)
                 state = self.state.setdefault(p, {})
