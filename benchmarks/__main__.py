@@ -1,10 +1,10 @@
 import argparse
 
 import tapegraph as tg
-from benchmarks import small
-from benchmarks.harness import OURS, describe_machine, measure
+from benchmarks import small, spatial
+from benchmarks.harness import FLOOR, OURS, describe_machine, measure
 
-WORKLOADS = {workload.name: workload for workload in small.WORKLOADS}
+WORKLOADS = {workload.name: workload for workload in small.WORKLOADS + spatial.WORKLOADS}
 
 
 def main() -> None:
@@ -16,6 +16,9 @@ def main() -> None:
     )
     parser.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if one works)")
     parser.add_argument("--repeats", type=int, default=51, help="timed runs of each (default: %(default)s)")
+    parser.add_argument(
+        "--no-compile", action="store_true", help="leave out torch.compile, which starts slowly"
+    )
     arguments = parser.parse_args()
     if unknown := [row for row in arguments.rows if row not in WORKLOADS]:
         parser.error(f"no row called {unknown[0]!r}; the rows are {', '.join(WORKLOADS)}")
@@ -25,12 +28,17 @@ def main() -> None:
         device = tg.zeros((), device=arguments.device).device
     except (ValueError, RuntimeError) as error:
         parser.error(str(error))
-    print(f"{'row':<16}{'contender':<16}{'median':>10}  {'unit':<12}our time / theirs")
+    print(
+        f"{'row':<17}{'contender':<21}{'median':>8}  {'unit':<10}{'of the floor':>12}{'best peer / this':>18}"
+    )
     for row in arguments.rows or WORKLOADS:
-        times = measure(WORKLOADS[row], device, arguments.repeats)
+        times = measure(WORKLOADS[row], device, arguments.repeats, ["torch.compile"] * arguments.no_compile)
+        peers = [time for name, time in times.items() if name != FLOOR and not name.startswith(OURS)]
         for name, time in times.items():
-            ratio = "" if name == OURS else f"{times[OURS] / time:.2f}"
-            print(f"{row:<16}{name:<16}{time:>10.2f}  {WORKLOADS[row].unit:<12}{ratio}".rstrip(), flush=True)
+            share = f"{times[FLOOR] / time:.0%}" if FLOOR in times else ""
+            ratio = f"{min(peers) / time:.2f}" if peers and name.startswith(OURS) else ""
+            line = f"{row:<17}{name:<21}{time:>8.3f}  {WORKLOADS[row].unit:<10}{share:>12}{ratio:>18}"
+            print(line.rstrip(), flush=True)
     print(f"on {device}: {describe_machine(device)}")
 
 

@@ -1,5 +1,6 @@
 """Checks that the contenders of a workload agree, and then times them."""
 
+import math
 import os
 import platform
 import statistics
@@ -10,11 +11,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 import tapegraph as tg
 
 OURS = "tapegraph"
+FLOOR = "memory floor"
+_COPIED_BYTES = 2**29
 _WARM_UP = 3
 
 Run = Callable[[], Sequence[Any]]  # does the work once, and returns the arrays to compare
@@ -29,33 +30,42 @@ class Workload:
     unit: str
     units_per_second: float
     tolerance: float = 1e-4
+    floor_bytes: Callable[[str], int] | None = None  # the least that it must read and write
+    gpu_calls: int = 1  # queued back to back in each timed run, as the ops of a model are
 
 
-def measure(workload: Workload, device: str, repeats: int) -> dict[str, float]:
+def measure(workload: Workload, device: str, repeats: int, skip: Sequence[str] = ()) -> dict[str, float]:
     """The median time of each contender that is installed. They take turns, so that drift hits all alike."""
-    runs = {}
+    runs, ours = {}, []
     for name, build in workload.contenders.items():
         try:
-            runs[name] = build(device)
+            if name not in skip:
+                runs[name] = build(device)
+                results = [tg.from_dlpack(x.detach()) for x in runs[name]()]
+                ours = ours or results
+                if not all(_agree(*pair, workload.tolerance) for pair in zip(ours, results, strict=True)):
+                    raise AssertionError(f"{workload.name}: {OURS} and {name} give different results")
         except ImportError as error:
             print(f"{workload.name}: skipping {name} ({error})", file=sys.stderr)
-    ours = [_to_host(x) for x in runs[OURS]()]
-    for name, run in runs.items():
-        for got, expected in zip(ours, map(_to_host, run()), strict=True):
-            limit = workload.tolerance * np.abs(expected).max()
-            if got.shape != expected.shape or not np.abs(got - expected).max() <= limit < np.inf:
-                raise AssertionError(f"{workload.name}: {OURS} and {name} give different results")
+    if workload.floor_bytes and device != "cpu":
+        source, target = (tg.rand(_COPIED_BYTES // 4, device=device).data for _ in range(2))
+        runs[FLOOR] = lambda: target.data.copy_from_device_async(source.data, _COPIED_BYTES)
+    calls = 1 if device == "cpu" else workload.gpu_calls
     times: dict[str, list[float]] = {name: [] for name in runs}
     for _ in range(_WARM_UP + repeats):
         for name, run in runs.items():
             _synchronise(device)
             start = time.perf_counter()
-            run()
+            for _ in range(calls):
+                run()
             _synchronise(device)
-            times[name].append(time.perf_counter() - start)
-    return {
+            times[name].append((time.perf_counter() - start) / calls)
+    medians = {
         name: statistics.median(each[_WARM_UP:]) * workload.units_per_second for name, each in times.items()
     }
+    if FLOOR in medians:
+        medians[FLOOR] *= workload.floor_bytes(device) / (2 * _COPIED_BYTES)
+    return medians
 
 
 def describe_machine(device: str) -> str:
@@ -74,5 +84,6 @@ def _synchronise(device: str) -> None:
         sys.modules["cupy"].cuda.Device(int(device[5:])).synchronize()
 
 
-def _to_host(x: Any) -> np.ndarray:
-    return x.astype("float64").numpy() if isinstance(x, tg.Tensor) else x.detach().double().cpu().numpy()
+def _agree(got: tg.Tensor, expected: tg.Tensor, tolerance: float) -> bool:
+    limit = tolerance * abs(expected).max().item()
+    return got.shape == expected.shape and abs(got - expected).max().item() <= limit < math.inf

@@ -68,7 +68,9 @@ from tapegraph.ops.creation import (
     zeros,
     zeros_like,
 )
+from tapegraph.ops.fractional import fractional_max_pool2d, fractional_max_pool3d
 from tapegraph.ops.joining import concatenate, pad, split, stack
+from tapegraph.ops.labelled import Segments
 from tapegraph.ops.layout import (
     as_contiguous,
     astype,
@@ -90,6 +92,7 @@ from tapegraph.ops.layout import (
 )
 from tapegraph.ops.linalg import dot, linear, matmul
 from tapegraph.ops.losses import cross_entropy, mse_loss
+from tapegraph.ops.masks import mask_split
 from tapegraph.ops.maths import (
     arccos,
     arccosh,
@@ -120,7 +123,23 @@ from tapegraph.ops.maths import (
     tan,
     tanh,
 )
-from tapegraph.ops.pooling import max_pool2d
+from tapegraph.ops.pooling import (
+    adaptive_avg_pool1d,
+    adaptive_avg_pool2d,
+    adaptive_avg_pool3d,
+    adaptive_max_pool1d,
+    adaptive_max_pool2d,
+    adaptive_max_pool3d,
+    avg_pool1d,
+    avg_pool2d,
+    avg_pool3d,
+    max_pool1d,
+    max_pool2d,
+    max_pool3d,
+    max_unpool1d,
+    max_unpool2d,
+    max_unpool3d,
+)
 from tapegraph.ops.random import dropout, rand, randint, randn, randperm
 from tapegraph.ops.reductions import (
     all,
@@ -137,6 +156,7 @@ from tapegraph.ops.reductions import (
     sum,
     var,
 )
+from tapegraph.ops.segments import segment_moments, segment_pool, segment_unpool
 from tapegraph.saving import load, save
 
 __version__ = "0.1.0"
@@ -144,8 +164,15 @@ __version__ = "0.1.0"
 __all__ = [
     "Graph",
     "Kernel",
+    "Segments",
     "Tensor",
     "abs",
+    "adaptive_avg_pool1d",
+    "adaptive_avg_pool2d",
+    "adaptive_avg_pool3d",
+    "adaptive_max_pool1d",
+    "adaptive_max_pool2d",
+    "adaptive_max_pool3d",
     "add",
     "all",
     "any",
@@ -162,6 +189,9 @@ __all__ = [
     "as_contiguous",
     "asarray",
     "astype",
+    "avg_pool1d",
+    "avg_pool2d",
+    "avg_pool3d",
     "bitwise_and",
     "bitwise_or",
     "bitwise_xor",
@@ -191,6 +221,8 @@ __all__ = [
     "flip",
     "floor",
     "floor_divide",
+    "fractional_max_pool2d",
+    "fractional_max_pool3d",
     "from_dlpack",
     "full",
     "full_like",
@@ -221,9 +253,15 @@ __all__ = [
     "logical_xor",
     "logsumexp",
     "manual_seed",
+    "mask_split",
     "matmul",
     "max",
+    "max_pool1d",
     "max_pool2d",
+    "max_pool3d",
+    "max_unpool1d",
+    "max_unpool2d",
+    "max_unpool3d",
     "maximum",
     "mean",
     "min",
@@ -255,6 +293,9 @@ __all__ = [
     "round",
     "save",
     "scope",
+    "segment_moments",
+    "segment_pool",
+    "segment_unpool",
     "set_default_device",
     "set_rng_state",
     "sigmoid",

@@ -156,6 +156,31 @@ call("conv2d", (1, 3, 4), (2, 1, 2, 3), padding="same")
 call("max_pool2d", (2, 2, 4, 5), kernel_size=2)
 call("max_pool2d", (1, 2, 5, 6), kernel_size=3, stride=2, padding=1, ceil_mode=True)
 call("max_pool2d", (2, 5, 4), kernel_size=(2, 3), stride=1, dilation=(2, 1))
+call("max_pool1d", (2, 7), kernel_size=3, stride=2)
+call("max_pool3d", (1, 3, 4, 4), kernel_size=2, padding=(1, 0, 0))
+call("avg_pool1d", (2, 6), kernel_size=3, stride=2, padding=1, ceil_mode=True)
+call("avg_pool2d", (1, 2, 4, 4), kernel_size=2)
+call("avg_pool3d", (1, 3, 3, 4), kernel_size=2, stride=1, padding=1, count_include_pad=False)
+for ndim, shape in enumerate([(2, 7), (2, 1, 5, 2), (1, 3, 4, 2)], 1):
+    call(f"adaptive_max_pool{ndim}d", shape, output_size=3)
+    call(f"adaptive_avg_pool{ndim}d", shape, output_size=3)
+    places = np.arange(np.prod(shape)).reshape(shape) % 9
+    case(f"max_unpool{ndim}d", lambda m, x, n=ndim, i=places: getattr(m, f"max_unpool{n}d")(x, i, 2), shape)
+call("fractional_max_pool2d", (1, 2, 5, 4), kernel_size=2, output_size=3, u=[[[0.1, 0.9], [0.8, 0.3]]])
+call("fractional_max_pool2d", (1, 5, 8), alpha=(2.2, 1.5), u=0.7)
+call("fractional_max_pool3d", (1, 3, 4, 3), output_size=(2, 3, 1), u=(0.2, 0.6, 0.4))
+
+LABELS = [[[0, 3, 0], [-1, 1, 0]], [[2, 2, 0], [0, 2, -1]]]
+for reduce in ["sum", "mean", "max", "min"]:
+    case(f"segment_pool-{reduce}", lambda m, x, how=reduce: m.segment_pool(x, LABELS, how), (2, 2, 2, 3))
+case("segment_pool-shared", lambda m, x: m.segment_pool(x, LABELS[:1], "max", 5), (3, 2, 3))
+case("segment_unpool", lambda m, y: m.segment_unpool(y, LABELS), (2, 2, 4))
+case("segment_unpool-shared", lambda m, y: m.segment_unpool(y, LABELS[1:]), (3, 4))
+case("segment_moments", lambda m, x: m.stack(m.segment_moments(x, LABELS)[1:]), (2, 2, 2, 3))
+case("segment_moments-mean", lambda m, x: m.segment_moments(x, LABELS)[1], (2, 2, 3))
+case("segment_moments-variance", lambda m, x: m.segment_moments(x, LABELS[:1])[2], (2, 2, 2, 3))
+case("mask_split", lambda m, x: m.stack(m.mask_split(x, LABELS, [2, 0])), (2, 2, 2, 3))
+case("mask_split-squares", lambda m, x: m.mask_split(x, LABELS[:1], [0, -1, 7])[1], (3, 2, 3))
 
 for name in ["softmax", "log_softmax"]:
     call(name, (3, 5))

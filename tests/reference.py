@@ -1,16 +1,20 @@
-"""What the ops should give, in NumPy, SciPy and plain loops. Any name not defined here is NumPy's."""
+"""What the ops should give, in NumPy, SciPy and plain loops. Other names are pooling's or NumPy's."""
 
+import functools
 import itertools
-import math
 
 import numpy as np
 from scipy import special
+
+from tests import reference_pooling
 
 erf, sigmoid, logsumexp = special.erf, special.expit, special.logsumexp
 
 
 def __getattr__(name):
-    return getattr(np, name)
+    if name[-2:] in ("1d", "2d", "3d"):
+        return functools.partial(getattr(reference_pooling, name[:-2]), int(name[-2]))
+    return getattr(reference_pooling if name.startswith(("segment_", "mask_split")) else np, name)
 
 
 def _pair(value):
@@ -84,36 +88,6 @@ def conv2d(x, weight, bias=None, stride=1, padding=0, dilation=1, groups=1):
         patch = x[:, first : first + channels, top : top + spans[0] + 1 : dy, left : left + spans[1] + 1 : dx]
         y[:, o, i, j] = (patch * weight[o]).sum(axis=(1, 2, 3)) + (0 if bias is None else bias[o])
     return y
-
-
-def pool_windows(length, kernel, stride, padding, dilation, ceil_mode):
-    """The real positions in each window along one axis."""
-    steps = (length + 2 * padding - dilation * (kernel - 1) - 1) / stride
-    count = (math.ceil if ceil_mode else math.floor)(steps) + 1
-    starts = [i * stride - padding for i in range(count)]
-    if ceil_mode and starts and starts[-1] >= length:
-        starts.pop()
-    return [[p for p in range(s, s + kernel * dilation, dilation) if 0 <= p < length] for s in starts]
-
-
-def max_pool2d(x, kernel_size, stride=None, padding=0, dilation=1, ceil_mode=False, return_indices=False):
-    settings = zip(
-        x.shape[-2:], *map(_pair, (kernel_size, stride or kernel_size, padding, dilation)), strict=True
-    )
-    rows, columns = (pool_windows(*each, ceil_mode) for each in settings)
-    if not rows or not columns or not all(rows + columns):
-        raise ValueError("no window, or an empty one")
-    y = np.zeros((*x.shape[:-2], len(rows), len(columns)))
-    indices = np.zeros(y.shape, np.int64)
-    for *plane, i, j in np.ndindex(y.shape):
-        places = list(itertools.product(rows[i], columns[j]))
-        values = [x[(*plane, *place)] for place in places]
-        best = int(np.argmax(values))  # the first NaN, or else the first largest
-        y[(*plane, i, j)], indices[(*plane, i, j)] = (
-            values[best],
-            places[best][0] * x.shape[-1] + places[best][1],
-        )
-    return (y, indices) if return_indices else y
 
 
 def mse_loss(x, target, reduction="mean"):

@@ -156,3 +156,13 @@ def test_dlpack_waits_for_a_slow_producer_on_another_stream(torch, gpu):
         theirs += 1
         with cupy.cuda.Stream(non_blocking=True):
             assert tg.from_dlpack(theirs).item() == 1
+
+
+def test_a_float64_tensor_of_pytorchs_keeps_its_dtype(torch):
+    assert tg.tensor(torch.tensor([0.1], dtype=torch.float64)).item() == 0.1
+
+
+def test_adam_refuses_the_state_of_adamw(torch):
+    theirs = torch.optim.AdamW([torch.ones(1, requires_grad=True)])
+    with pytest.raises(ValueError, match="AdamW"):
+        optim.Adam([nn.Parameter([1.0])]).load_state_dict(theirs.state_dict())

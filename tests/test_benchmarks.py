@@ -3,7 +3,9 @@ import dataclasses
 import pytest
 
 import tapegraph as tg
-from benchmarks import harness, small
+from benchmarks import harness, small, spatial
+
+QUICK = ["permute", "transpose_batch", "fractional", "segment_mean", "supervoxel_max"]
 
 
 def test_chain_agrees_with_its_peer(torch, device):
@@ -16,3 +18,13 @@ def test_contenders_that_disagree_are_not_timed(other):
     contenders = {"tapegraph": lambda _: lambda: [tg.ones(1)], "peer": lambda _: lambda: [tg.tensor(other)]}
     with pytest.raises(AssertionError, match="different results"):
         harness.measure(dataclasses.replace(small.WORKLOADS[0], contenders=contenders), "cpu", 1)
+
+
+@pytest.mark.parametrize(
+    "row", [each for each in spatial._ROWS if each.name in QUICK], ids=lambda row: row.name
+)
+def test_a_spatial_row_agrees_with_its_peer(row, torch, device, monkeypatch):
+    if row._segments:
+        monkeypatch.setattr(row, "_shape", (2, 3, *(n // 4 for n in row._shape[2:])))
+    times = harness.measure(row.workload(), device, repeats=1, skip=["torch.compile"])
+    assert {"tapegraph", "PyTorch"} <= set(times) and (harness.FLOOR in times) == (device != "cpu")

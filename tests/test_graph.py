@@ -1,3 +1,4 @@
+import array
 import inspect
 import threading
 import weakref
@@ -317,3 +318,46 @@ def test_gradients_cross_devices_and_dtypes(device):
     g.backward(y)
     assert (x.grad.device, x.grad.dtype) == ("cpu", np.float16)
     assert_close(x.grad, [2, 4])
+
+
+SCALE = None
+
+
+def test_a_write_to_a_global_tensor_that_backward_reads_raises(monkeypatch):
+    monkeypatch.setitem(globals(), "SCALE", tg.ones(2))
+    scale = tg.op(lambda x: (x * SCALE, lambda gy: gy * SCALE))
+    with tg.Graph() as g:
+        y = scale(leaf([1, 2])).sum()
+    SCALE.assign(10)
+    with pytest.raises(RuntimeError, match="written in place"):
+        g.backward(y)
+
+
+def test_a_constant_in_another_container_is_copied():
+    x, c = leaf([1, 1]), array.array("f", [2, 3])
+    with tg.Graph() as g:
+        y = (x * c).sum()
+    c[0] = 9
+    assert g.grad(y, x)[0].tolist() == [2, 3]
+
+
+def test_a_gradient_is_handed_over_only_if_nothing_else_reaches_it():
+    made = []
+
+    @tg.op
+    def double(x, keep, view):
+        def backward(gy):
+            gx = gy * 2
+            made.append(keep(gx) if keep else weakref.ref(gx.data))
+            return view(gx)
+
+        return x * 2, backward
+
+    for view in lambda gx: gx, lambda gx: gx.reshape(1, 2)[0]:
+        for keep in None, lambda gx: gx, lambda gx: gx.data, lambda gx: gx[:1]:
+            x = leaf([1, 2])
+            with tg.Graph() as g:
+                y = double(x, keep, view).sum()
+            g.backward(y)
+            x.grad.assign(7)
+            assert made[-1][0].item() == 2 if keep else made[-1]()[0].item() == 7

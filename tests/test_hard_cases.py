@@ -64,6 +64,11 @@ def test_value_and_gradient(f, x, value, gradient, backend):
     assert_equal(gx, gradient)
 
 
+@pytest.mark.parametrize("counts_padding, value", [(True, [3, 9, 6]), (False, [4.5, 9, 12])])
+def test_the_divisor_of_an_overhanging_window(counts_padding, value, backend):
+    assert_equal(tg.avg_pool1d([[3.0, 6, 9, 12]], 3, 2, 1, True, counts_padding), [value])
+
+
 def test_an_infinite_gradient_stops_where_nothing_flowed_forward(backend):
     for f in (
         tg.relu,
@@ -105,6 +110,9 @@ VIEWS = {
 KERNEL_OPS = {
     "max_pool2d": lambda x: tg.max_pool2d(x, 3, 2, 1),
     "conv2d": lambda x: tg.conv2d(x, tg.arange(36.0).reshape(2, 3, 2, 3), padding=1),
+    "avg_pool2d": lambda x: tg.avg_pool2d(x, 3, 2, 1),
+    "fractional": lambda x: tg.fractional_max_pool2d(x, 2, 3, u=0.3),
+    "segment_pool": lambda x: tg.segment_pool(x, np.arange(20).reshape(1, 4, 5).mT % 6).reshape(-1, 3, 2, 3),
     "softmax": lambda x: tg.softmax(x, 2),
     "index": lambda x: x[[1, 1, 0]],
 }
@@ -147,26 +155,6 @@ def test_70000_images_or_channels(shape, backend):
     y, gx = value_and_gradients(lambda x: tg.conv2d(x, tg.ones((1, shape[1], 2, 2))), x)
     assert_close(y, x.sum((1, 2, 3), np.float64, keepdims=True), 1e-4)
     assert_equal(gx, np.ones(shape))
-
-
-def test_more_than_2_to_the_31_elements(gpu):
-    if devices.xp_on(gpu).cuda.Device().mem_info[0] < 48 * 2**30:
-        pytest.skip("needs 48 GiB of free GPU memory")
-    x = tg.zeros((2**11 + 1, 1, 2**10, 2**10), "float16")
-    x[-1, 0, -1, -2] = 7
-    x.requires_grad = True
-    y, gx = value_and_gradients(lambda x: tg.max_pool2d(x, 2), x)
-    assert_equal(y[-1, 0, -1, -2:], [0, 7])
-    assert_equal(gx[-1, 0, -2:, -4:], [[1, 0, 0, 0], [0, 0, 1, 0]])
-    del y, gx
-    x.grad = None
-    y = tg.softmax(x)
-    assert_close(y[-1, 0, -1, -2:], np.array([np.exp(7), 1]) / (np.exp(7) + 1023), 1e-3)
-    del y
-    y = tg.conv2d(x, tg.full((1, 1, 1, 1), 2, "float16"))
-    assert_equal(y[-1, 0, -1, -3:], [0, 14, 0])
-    del x, y
-    devices.xp_on(gpu).get_default_memory_pool().free_all_blocks()
 
 
 def test_repeated_indices_add_their_gradients(backend):

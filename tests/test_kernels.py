@@ -1,5 +1,6 @@
 """The CUDA sources: that they compile for a GPU, and that they agree with their NumPy twins."""
 
+import itertools
 import re
 from pathlib import Path
 
@@ -7,19 +8,37 @@ import numpy as np
 import pytest
 
 import tapegraph as tg
-from tapegraph.kernels import conv, devices, indexing, launcher, pool, random, softmax
-from tapegraph.kernels.window import sliding
+from tapegraph.kernels import (
+    binding,
+    conv,
+    copying,
+    devices,
+    fractional,
+    grouping,
+    indexing,
+    launcher,
+    masks,
+    places,
+    pool,
+    random,
+    reduce,
+    segments,
+    softmax,
+)
+from tapegraph.kernels.window import adaptive, sliding
 from tests.conftest import GPU
 from tests.helpers import FLOATS, assert_close, strided
 from tests.variants import VARIANTS
 
 FOLDER = Path(launcher.__file__).parent
+_UNUSED_IS_FINE = "--diag-suppress=177"  # a file's constants may serve only its other kernels
 TOLERANCE = {"float16": 1e-3, "bfloat16": 8e-3, "float32": 2e-6, "float64": 1e-14}
 
 
 def test_every_kernel_is_in_the_table_of_variants():
     found = {
-        path.name: set(re.findall(r"__global__ void (\w+)", path.read_text())) for path in FOLDER.glob("*.cu")
+        path.name: set(re.findall(r"__global__ void (?:__launch_bounds__\(\w+\)\s+)?(\w+)", path.read_text()))
+        for path in FOLDER.glob("*.cu")
     }
     assert found == {file: set(kernels) for file, kernels in VARIANTS.items()}
 
@@ -33,9 +52,11 @@ def test_nvrtc_compiles_every_variant(file, name):
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), file.encode(), 0, [], [])
     for expression in VARIANTS[file][name]:
         nvrtc.nvrtcAddNameExpression(program, expression.encode())
-    options = [option.encode() for option in (*launcher._OPTIONS, "--gpu-architecture=sm_90")]
+    options = [
+        option.encode() for option in (*launcher._OPTIONS, "--gpu-architecture=sm_90", _UNUSED_IS_FINE)
+    ]
     (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
-    log = b" " * nvrtc.nvrtcGetProgramLogSize(program)[1]
+    log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
     nvrtc.nvrtcGetProgramLog(program, log)
     assert status == nvrtc.nvrtcResult.NVRTC_SUCCESS, log.decode()
     assert not log.strip(b"\0 \n"), log.decode()
@@ -62,18 +83,72 @@ def noise(shape, dtype, coarse=False):
     return strided(tg.tensor(values, dtype, "cpu").numpy()).data
 
 
+def fractional_windows():
+    u = tg.tensor(np.random.default_rng(0).uniform(size=(6, 2))).data
+    for axes in [(9, 6, 2), (12, 7, 3)], [(7, 4, 0, 1.6), (10, 3)]:
+        yield fractional.pseudorandom(tuple(fractional.Axis(*each) for each in axes), u)
+
+
 def run_pooling(dtype):
-    for settings in WINDOWS:
-        window = sliding(*settings)
-        x = noise((2, 3, *window.input), dtype, coarse=True)
-        y, winners = pool.max_pool(x, window)
-        yield from (y, winners, pool.from_winners(noise(x.shape, dtype), winners, window))
-        yield pool.to_winners(noise(y.shape, dtype), winners, window)
+    device = tg.get_default_device()
+    tabled = [adaptive((5, 8), (3, 11), device), adaptive((7, 7), (1, 1), device), *fractional_windows()]
+    everything = [sliding(*settings) for settings in WINDOWS] + tabled
+    for windows in everything if dtype == "float32" else everything[::4]:
+        x = noise((2, 3, *windows.layout.input), dtype, coarse=True)
+        y, winners = pool.max_pool(x, windows)
+        x, gy = noise(x.shape, dtype), noise(y.shape, dtype)
+        yield from (y, winners, pool.from_winners(x, winners, windows), pool.to_winners(gy, winners, windows))
+        if windows not in tabled[2:]:
+            divisor = pool.divisor_of(windows, False, x.dtype, device) if windows in tabled else 3.0
+            yield from (pool.average(x, windows, divisor), pool.spread(gy, windows, divisor))
+
+
+def run_segments(dtype):
+    for pixels, count, channels in (2300, 2, 9), (72, 3, 2), (35, 40, 1):
+        labels = np.random.default_rng(0).integers(-1, count, (2, pixels))
+        labels[1, 9:] = 1
+        partition = tg.Segments(tg.tensor(labels), count)._on(tg.get_default_device())
+        x, y = noise((2, channels, pixels), dtype), noise((2, channels, count), dtype)
+        largest, winners = segments.extreme(noise(x.shape, dtype, coarse=True), partition, "max")
+        yield from (
+            largest,
+            winners,
+            places.put(y, winners, pixels),
+            segments.to_winners(y, winners, partition),
+            places.take(x, winners),
+        )
+        yield from (segments.total(x, partition, "mean"), segments.spread(y, partition, "mean"))
+        yield from segments.moments(x, partition)
+        ids = partition.ids.astype("int32") % 3 - 1
+        layers = masks.split(x, ids, 2)
+        yield from (*layers, masks.pick(layers[1], ids))
+
+
+def run_copying(dtype):
+    x = noise((3, 68, 72), dtype).copy()
+    views = [x.transpose(order) for order in itertools.permutations(range(3))]
+    views += [
+        x[:, 1:, 1:].mT,
+        x[::-1, ::-2].mT,
+        x[..., 4:],
+        x[..., 1:-3],
+        x[..., ::-1],
+        x[0, :, 0],
+        x[:, :17].mT,
+    ]
+    yield from map(copying.copy, [*views, devices.xp_of(x).broadcast_to(x[:, :1, :1], x.shape)])
+
+
+def run_reductions(dtype):
+    x = noise((67, 5, 79), dtype).copy()
+    for axes in (0,), (1,), (2,), (0, 2), (0, 1), (0, 1, 2):
+        yield from (reduce.reduce(x, "sum", axes), reduce.reduce(x.T[::-1], "mean", axes, keepdims=True))
+    yield from (reduce.reduce(noise(x.shape, dtype, coarse=True), how, (1,)) for how in ("max", "min"))
 
 
 def run_convolution(dtype):
     for settings in WINDOWS:
-        window = sliding(*settings[:5])
+        window = sliding(*settings[:5]).layout
         x, w = noise((3, 4, *window.input), dtype), noise((6, 2, *window.kernel), dtype)
         y = noise((3, 6, *window.output), dtype)
         yield conv.convolve(x, w, None, window, 2)
@@ -103,7 +178,16 @@ def run_random(dtype):
         yield random.uniform((count,), np.dtype(dtype), tg.get_default_device())
 
 
-RUNS = [run_pooling, run_convolution, run_softmax, run_scatter, run_random]
+RUNS = [
+    run_pooling,
+    run_segments,
+    run_copying,
+    run_reductions,
+    run_convolution,
+    run_softmax,
+    run_scatter,
+    run_random,
+]
 
 
 def compare_with_twins(run, dtype, switch_to_cuda_source):
@@ -111,7 +195,14 @@ def compare_with_twins(run, dtype, switch_to_cuda_source):
     switch_to_cuda_source()
     for got, twin in zip(run(dtype), twins, strict=True):
         assert got.dtype == twin.dtype
-        assert_close(got, twin, 0 if run is run_random or twin.dtype.kind == "u" else TOLERANCE[dtype])
+        assert_close(
+            got, twin, 0 if run in (run_random, run_copying) or twin.dtype.kind in "iu" else TOLERANCE[dtype]
+        )
+
+
+@pytest.fixture(autouse=True)
+def reduce_small_arrays_too(monkeypatch):
+    monkeypatch.setattr(reduce, "_SMALLEST", 2)
 
 
 @pytest.fixture(params=["shim", *GPU])
@@ -131,19 +222,26 @@ def test_kernels_agree_with_their_twins(run, dtype, switch):
 
 @pytest.mark.parametrize("run", RUNS)
 def test_kernels_agree_with_64_bit_indices_and_too_few_blocks(run, switch, monkeypatch):
-    monkeypatch.setattr(launcher, "_INT_INDEX_LIMIT", 0)
-    monkeypatch.setattr(launcher, "_MAX_BLOCKS", 1)
+    monkeypatch.setattr(binding, "_INT_INDEX_LIMIT", 0)
+    monkeypatch.setattr(launcher, "_bindings", {})
+    monkeypatch.setattr(binding, "_MAX_BLOCKS", 1)
     compare_with_twins(run, "float32", switch)
 
 
 @pytest.mark.parametrize(
     "run, module, kernel, right, wrong",
     [
-        (run_pooling, pool, "_MAX_POOL", "i < Index(w.input[axis])", "i <= Index(w.input[axis])"),
-        (run_pooling, pool, "_MAX_POOL", "value > best", "value >= best"),
-        (run_pooling, pool, "_TO_WINNERS", "o >= 0 &&", "o > 0 &&"),
-        (run_convolution, conv, "_UNFOLD", "written < w.taps()", "written <= w.taps()"),
-        (run_convolution, conv, "_FOLD", "<= span", "< span"),
+        (run_pooling, pool, "_POOL", "unsigned(i) < unsigned(length)", "unsigned(i) <= unsigned(length)"),
+        (run_pooling, pool, "_POOL", "!(x <= other)", "!(x < other)"),
+        (run_pooling, pool, "_UNPOOL", "entry(o)[-back]", "entry(o)[1 - back]"),
+        (run_pooling, fractional, "_TABULATE", "o - 1 + u", "o + u"),
+        (run_segments, segments, "_POOL", "; at < end;", "; at < end - 1;"),
+        (run_segments, segments, "_JOIN", "piece <= (job.stop", "piece < (job.stop"),
+        (run_segments, grouping, "_FIND_STARTS", "< segment", "<= segment"),
+        (run_copying, copying, "_TRANSPOSE", "row + r < rows", "row + r <= rows"),
+        (run_reductions, reduce, "_REDUCE", "int k = 1;", "int k = 2;"),
+        (run_convolution, conv, "_UNFOLD", "(k < steps[axis])", "(k < steps[axis] - 1)"),
+        (run_convolution, conv, "_FOLD", "window.reads(0)", "window.reads(1)"),
         (run_softmax, softmax, "_SOFTMAX", "int warp = 1;", "int warp = 2;"),
         (run_scatter, indexing, "_TOTAL_REPEATS", "k < end", "k < end - 1"),
         (run_random, random, "_UNIFORM", "i >= count", "i > count"),

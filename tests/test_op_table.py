@@ -104,4 +104,12 @@ def test_the_table_covers_every_differentiable_function():
     constructors = {name for name in ops if functions[name].__module__.endswith((".creation", ".random"))}
     comparisons = {name for name in ops if functions[name].__module__.endswith(".compare")}
     comparisons -= {"where", "clip", "maximum", "minimum"}
-    assert ops - covered - constructors - comparisons == {"any", "all", "argmax", "argmin", "astype", "to"}
+    assert ops - covered - constructors - comparisons == {
+        "any",
+        "all",
+        "argmax",
+        "argmin",
+        "astype",
+        "to",
+        "Segments",
+    }

@@ -294,3 +294,30 @@ def test_the_default_device(monkeypatch):
     assert tg.ones(1).device == "cpu"
     with pytest.raises(RuntimeError, match="last GPU" if devices.gpu_count() else r"pip install.*cuda13"):
         tg.ones(1, device="cuda:99")
+
+
+def test_setting_data_swaps_the_array_and_loses_neither(device):
+    a, b = tg.tensor([1.0]), tg.tensor([2.0])
+    a.data, b.data = b.data, a.data
+    assert (a.item(), b.item()) == (2, 1)
+    with pytest.raises(ValueError, match="float64"):
+        a.data = a.data.astype("float64")
+
+
+def test_astype_and_flatten_copy_as_numpys_do(device):
+    x = tg.ones((2, 2))
+    x.astype("float32").assign(5), x.flatten().assign(6)
+    assert x.sum().item() == 4
+    x.astype("float32", copy=False).assign(5)
+    assert x.sum().item() == 20
+
+
+def test_a_number_among_float64_operands_is_not_rounded_to_float32(device):
+    limits = tg.tensor([0, 1], "float64")
+    assert tg.clip(0.1, *limits).item() == tg.where(limits[1] > 0, 0.1, np.float64(2)).item() == 0.1
+
+
+def test_long_sums_down_a_column_keep_their_precision(device):
+    x = np.random.default_rng(0).normal(1000, 1, (10**6, 2)).astype(np.float32)
+    assert_close(tg.tensor(x).mean(0), x.mean(0, np.float64), 1e-6)
+    assert_close(tg.tensor(x).std(0), x.std(0, np.float64), 1e-5)

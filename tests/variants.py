@@ -1,33 +1,110 @@
-"""Every instance of a built-in kernel that the package launches."""
+"""Instances of the built-in kernels: one for each mix of dtypes that the package launches."""
 
 import itertools
+import re
+
+from tapegraph.kernels.signature import C_TYPES
 
 FLOATS = ["tg::float16", "tg::bfloat16", "float", "double"]
 WIDE = ["float", "double"]
 TAPS = ["unsigned char", "unsigned short", "unsigned int"]
+BITS = [*TAPS, "unsigned long long"]
+INTEGERS = ["signed char", "short", "int", "long long", *BITS]
+IDS = ["short", "int"]
+PLACES = [*IDS, "long long"]
 INDEX = ["int", "long long"]
-INTEGERS = ["bool", "signed char", "short", "int", "long long", "unsigned long long", *TAPS]
+
+
+class Turns(tuple):
+    """Arguments that are not dtypes. The instances take them in turn, instead of in every combination."""
+
+
+BOOLS = Turns(["false", "true"])
+SLIDING = Turns(
+    [
+        "Geometry<2, Unit, Sliding<3, 2, 1, 1, true, 2>, Sliding<3, 2, 1, 1, true, 3>>",
+        "Geometry<1, Unit, Unit, Sliding<40, 1, 0, 2, false, 80>>",
+    ]
+)
+GEOMETRY = Turns([*SLIDING, "Geometry<3, Tabled<2, true, 2>, Tabled<3, false, 1>, Tabled<2, true, 3>>"])
+REDUCING = Turns(["true, false", "false, false", "false, true", "true, false"])
+
+
+def instances(*arguments):
+    dtypes = [each for each in arguments if not isinstance(each, Turns)]
+    for turn, chosen in enumerate(map(iter, itertools.product(*dtypes))):
+        yield ", ".join(
+            each[turn % len(each)] if isinstance(each, Turns) else next(chosen) for each in arguments
+        )
+
+
+def segment_instances(*rest):
+    for t in FLOATS:
+        yield from instances([t], IDS, [t], [t], Turns("01"), *rest)
+        yield from instances([t], IDS, [t], IDS, Turns("232"), *rest)
+        yield from instances([t], IDS, ["double"], ["double"], Turns("4"), *rest)
+
+
+def spread_instances(*rest):
+    for t in FLOATS:
+        yield from instances([t], [t], IDS, [t], Turns("014"), *rest)
+        yield from instances([t], [t], IDS, IDS, Turns("2"), *rest)
+    yield from instances(FLOATS[:2], ["float"], IDS, ["float"], Turns("4"), *rest)
+
 
 _ARGUMENTS = {
-    "bounds.cu": {"check_range": [["long long"]]},
-    "conv.cu": {"unfold": [WIDE, INDEX], "fold": [WIDE, INDEX]},
-    "indexing.cu": {"total_repeats": [WIDE + INTEGERS, INDEX]},
-    "pool.cu": dict.fromkeys(["max_pool", "to_winners", "from_winners"], (FLOATS, TAPS, INDEX)),
-    "random.cu": {"uniform": [WIDE, ["false", "true"]]},
-    "softmax.cu": {"softmax": [FLOATS, ["false", "true"], ["32", "256"], INDEX]},
+    "bounds.cu": {"check_range": ["long long"], "check_labels": instances(INTEGERS, PLACES)},
+    "conv.cu": {name: instances(WIDE, SLIDING, INDEX) for name in ("unfold", "fold")},
+    "copying.cu": {
+        "gather": instances([*FLOATS, *INTEGERS, "bool"], Turns("12"), Turns("138"), Turns("4"), INDEX),
+        "transpose": instances(
+            [*FLOATS, *INTEGERS, "bool"], Turns("21"), Turns("238"), Turns(["64, 256"]), INDEX
+        ),
+    },
+    "fractional.cu": {"tabulate": INDEX},
+    "grouping.cu": {name: instances(IDS, INDEX) for name in ("count_digits", "place_digits", "find_starts")},
+    "indexing.cu": {"total_repeats": instances([*WIDE, "bool", *INTEGERS], INDEX)},
+    "masks.cu": {"split": instances(FLOATS, Turns("121"), INDEX), "pick": instances(FLOATS, INDEX)},
+    "places.cu": {
+        "take": instances(FLOATS, PLACES, INDEX),
+        "put": instances(FLOATS, PLACES, INDEX),
+        "claim": INDEX,
+        "keep_claims": instances(PLACES, INDEX),
+    },
+    "pool.cu": {
+        "pool": instances(FLOATS, TAPS, GEOMETRY, REDUCING, Turns(["2, 1"] * 4 + ["1, 32"]), INDEX),
+        "unpool": instances(FLOATS, TAPS, GEOMETRY, REDUCING, Turns(["2, 1", "1, 2"]), INDEX),
+        "winner_places": instances(TAPS, GEOMETRY, INDEX),
+    },
+    "random.cu": {"uniform": instances(WIDE, ["false", "true"])},
+    "reduce.cu": {
+        "reduce": [
+            *instances(FLOATS, ["float"], Turns("012"), INDEX),
+            *instances(["float"], FLOATS[:2], Turns("012"), INDEX),
+        ]
+        + [each for t in [*FLOATS[:2], "double"] for each in instances([t], [t], Turns("01"), INDEX)]
+    },
+    "segments.cu": {
+        "pool_segments": segment_instances(Turns(["4, 32, 4", "4, 1, 2", "1, 8, 2"]), INDEX),
+        "join_pieces": segment_instances(Turns("114"), INDEX),
+        "spread": spread_instances(Turns(["4, 1", "1, 2", "4, 2"]), INDEX),
+    },
+    "softmax.cu": {"softmax": instances(FLOATS, BOOLS, Turns(["32", "256", "32"]), INDEX)},
 }
 
 VARIANTS = {
-    file: {
-        name: [f"{name}<{', '.join(words)}>" for words in itertools.product(*choices)]
-        for name, choices in kernels.items()
-    }
+    file: {name: [f"{name}<{words}>" for words in arguments] for name, arguments in kernels.items()}
     for file, kernels in _ARGUMENTS.items()
 }
+
+
+def _dtypes_in(expression):
+    return [word for word in re.split(r", |<|>", expression) if word in C_TYPES]
 
 
 def require_listed(program, expression):
     """Called for whatever the shim launches, so that this table cannot fall behind."""
     for file, kernels in VARIANTS.items():
         if f'#line 1 "{file}"' in program:
-            assert expression in kernels[expression.partition("<")[0]], f"add {expression} to {__file__}"
+            listed = map(_dtypes_in, kernels[expression.partition("<")[0]])
+            assert _dtypes_in(expression) in listed, f"add {expression} to {__file__}"

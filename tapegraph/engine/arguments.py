@@ -2,10 +2,12 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sized
 from typing import Any, TypeAlias
 
-from tapegraph.engine.create import as_tensor, device_among
+import numpy as np
+
+from tapegraph.engine.create import as_tensor, device_among, tensor
 from tapegraph.engine.state import is_tracked
 from tapegraph.engine.tensor import Operand, Tensor
 from tapegraph.kernels import devices
@@ -14,7 +16,8 @@ from tapegraph.kernels import devices
 Place: TypeAlias = int | tuple[int, ...]
 Found: TypeAlias = list[tuple[Place, Tensor]]
 
-PLAIN = frozenset({int, float, bool, str, type(None), type, slice})
+# Types that hold nothing to convert or copy. `_adopt` adds those that it meets.
+PLAIN: set[type] = {int, float, bool, str, type(None), type, slice}
 
 signature_of = functools.lru_cache(maxsize=512)(inspect.signature)
 
@@ -29,7 +32,15 @@ def adopt(
         args, kwargs = bound.args, bound.kwargs
     found: Found = []
     everything = [*args, *kwargs.values()]
-    adopted = [_adopt(value, (position,), everything, found) for position, value in enumerate(everything)]
+    adopted = [
+        _adopt(
+            tensor(value, device=devices.CPU).data if _is_foreign(forward, position, value) else value,
+            (position,),
+            everything,
+            found,
+        )
+        for position, value in enumerate(everything)
+    ]
     for place, x in found:
         position = position_of(place)
         if position >= len(args) and is_tracked(x):
@@ -59,6 +70,18 @@ def _is_one_operand(forward: Callable[..., Any], position: int) -> bool:
     return position < len(parameters) and parameters[position].annotation in (Operand, Operand | None)
 
 
+def _is_foreign(forward: Callable[..., Any], position: int, value: Any) -> bool:
+    """Whether it is an operand in another library's container, which its owner could change later."""
+    if (
+        type(value) in PLAIN
+        or type(value) in (list, tuple)
+        or isinstance(value, Tensor)
+        or devices.is_array(value)
+    ):
+        return False
+    return isinstance(value, Sized) and _is_one_operand(forward, position)
+
+
 def _leaves(values: Any) -> Iterator[Any]:
     for value in values:
         if type(value) in (list, tuple):
@@ -74,6 +97,8 @@ def _adopt(value: Any, place: tuple[int, ...], everything: list[Any], found: Fou
         return type(value)([_adopt(each, (*place, i), everything, found) for i, each in enumerate(value)])
     if not isinstance(value, Tensor):
         if not devices.is_array(value):
+            if isinstance(value, np.dtype) or not isinstance(value, Sized):
+                PLAIN.add(type(value))
             return value
         value = as_tensor(value, device_among(_leaves(everything)))
     found.append((place if len(place) > 1 else place[0], value))

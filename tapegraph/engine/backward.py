@@ -1,13 +1,13 @@
 """The backward pass: runs a tape last to first."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from tapegraph.engine import writes
 from tapegraph.engine.arguments import position_of
 from tapegraph.engine.create import as_tensor
 from tapegraph.engine.op import Result, op
-from tapegraph.engine.record import Input, Record
+from tapegraph.engine.record import Input, Output, Record
 from tapegraph.engine.state import local, recording_on
 from tapegraph.engine.tensor import Tensor
 from tapegraph.kernels import devices
@@ -25,16 +25,17 @@ def backpropagate(
     useful = None if wanted is None else dependents(tape, wanted)
     is_recorded = bool(local.state.graphs)
     for record in reversed(tape):  # which does not visit records that are appended meanwhile
-        incoming: list[Tensor | None] = []
-        is_reached = False
-        for key, _, _ in record._outputs:
-            gy = gradients.get(key) if wanted and key in wanted else gradients.pop(key, None)
-            incoming.append(gy)
-            if gy is not None:
-                is_reached = True
-        if not is_reached:
-            continue
-        inputs = record._inputs
+        outputs = record._outputs
+        incoming: list[Tensor | None]
+        if len(outputs) == 1 and not wanted:
+            if (gy := gradients.pop(outputs[0][0], None)) is None:
+                continue
+            incoming = [gy]
+        else:
+            incoming = _take_incoming(gradients, outputs, wanted or ())
+            if not incoming:
+                continue
+        inputs: Sequence[Input] = record._inputs
         if useful is not None:
             inputs = [each for each in inputs if each[-1] and each[0] in useful]
             if not inputs:
@@ -63,6 +64,14 @@ def backpropagate(
     return gradients
 
 
+def _take_incoming(
+    gradients: dict[int, Tensor], outputs: Sequence[Output], kept: Collection[int]
+) -> list[Tensor | None]:
+    """The outputs' gradients, or nothing if none has one."""
+    incoming = [gradients.get(key) if key in kept else gradients.pop(key, None) for key, _, _ in outputs]
+    return incoming if any(gy is not None for gy in incoming) else []
+
+
 def dependents(tape: list[Record], keys: Collection[int]) -> set[int]:
     """`keys`, and those of all that the tape computed from them."""
     found = set(keys)
@@ -89,29 +98,35 @@ def _require_unwritten(record: Record) -> None:
         )
 
 
-def _run(record: Record, inputs: list[Input], incoming: list[Tensor | None]) -> list[tuple[int, Tensor]]:
+def _run(record: Record, inputs: Sequence[Input], incoming: list[Tensor | None]) -> list[tuple[int, Tensor]]:
     """The gradient of each needed input, by key, fitted to that input."""
     backward: Any = record.backward
     before = writes.clock
     outgoing = []
     try:
-        is_split = type(backward) is tuple
-        given = list(backward) if is_split else backward(*incoming)
-        if not is_split:
-            given = (given,) if type(given) is Tensor else _by_position(given, record)
+        is_split, first = type(backward) is tuple, incoming[0]
+        if is_split:
+            given = backward
+        elif type(given := backward(first) if len(incoming) == 1 else backward(*incoming)) is Tensor:
+            given = (given,)
+        else:
+            given = _by_position(given, record)
         done = -1
         for key, shape, dtype, device, _, place, is_needed in inputs:
             if not is_needed:
                 continue
-            position = place if isinstance(place, int) else place[0]
-            if position >= len(given):
-                raise RuntimeError(
-                    f"the backward of {record.op} gives no gradient for its tracked argument {position}. "
-                    "Give None for it if it has none, or pass its detach()"
-                )
-            if is_split and position != done and given[position] is not None:
-                given[position], done = given[position](*incoming), position
-            gx = given[position] if position is place else _inside(given[position], place, record)
+            position: int = place if type(place) is int else position_of(place)
+            if position != done:  # the members of a list share a closure
+                try:
+                    found, done = given[position], position
+                except IndexError:
+                    raise RuntimeError(
+                        f"the backward of {record.op} gives no gradient for its tracked argument {position}. "
+                        "Give None for it if it has none, or pass its detach()"
+                    ) from None
+                if is_split and found is not None:
+                    found = found(first) if len(incoming) == 1 else found(*incoming)
+            gx = found if position is place else _inside(found, place, record)
             if gx is None:
                 continue
             if not (
@@ -120,7 +135,7 @@ def _run(record: Record, inputs: list[Input], incoming: list[Tensor | None]) -> 
                 and gx._data.dtype == dtype
                 and gx._device == device
             ):
-                gx = _fit(gx, shape, device, record).astype(dtype)
+                gx = _fit(gx, shape, device, record).astype(dtype, copy=False)
             outgoing.append((key, gx))
     except Exception as error:
         error.add_note(f"in the backward of {record}")
@@ -185,7 +200,7 @@ def _fit(gradient: Any, shape: devices.Shape, device: str, record: Record) -> Te
 
 
 def _run_first_order(
-    record: Record, inputs: list[Input], incoming: list[Tensor | None]
+    record: Record, inputs: Sequence[Input], incoming: list[Tensor | None]
 ) -> list[tuple[int, Tensor]]:
     """Gradients that raise if, and only if, their own gradient is ever needed."""
     with recording_on(()):

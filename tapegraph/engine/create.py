@@ -140,4 +140,4 @@ def _holds_float64(data: Any) -> bool:
     """Whether float64 came from an array in `data`, and not just from Python's floats."""
     if isinstance(data, list | tuple):
         return not set(map(type, data)) <= {float, int} and any(map(_holds_float64, data))
-    return type(data) not in (float, int, bool) and getattr(data, "dtype", np.float64) == np.float64
+    return type(data) not in (float, int, bool) and np.asarray(_on_host(data)).dtype == np.float64

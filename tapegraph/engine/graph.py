@@ -12,6 +12,7 @@ import tapegraph as tg
 from tapegraph.engine.backward import backpropagate, dependents, leading_to
 from tapegraph.engine.create import as_tensor
 from tapegraph.engine.op import Result, op
+from tapegraph.engine.ownership import is_unshared
 from tapegraph.engine.record import Record
 from tapegraph.engine.state import local, recording_on
 from tapegraph.engine.tensor import EDITED, LEAF, Operand, Tensor
@@ -49,7 +50,7 @@ class Graph:
 
     def __exit__(self, *exception: object) -> None:
         state = local.state
-        state.graphs = tuple(graph for graph in state.graphs if graph is not self)
+        state.graphs = tuple([graph for graph in state.graphs if graph is not self])
 
     def backward(self, y: Tensor, grad: Operand | None = None, retain_graph: bool = False) -> None:
         """Add the gradient of `y` into `.grad` of the leaves. `grad` weights a `y` that is not a scalar.
@@ -59,8 +60,9 @@ class Graph:
         with recording_on(()):
             gradients = backpropagate(self.tape, self._seed("backward", y, grad), retain_graph)
             totals = []
-            while gradients:
-                key, gradient = gradients.popitem()
+            for key in list(gradients):
+                is_ours = is_unshared(gradients, key)
+                gradient = gradients.pop(key)
                 if key not in self._leaves:
                     user = next(r for r in self.tape if any(each[0] == key for each in r._inputs))
                     raise RuntimeError(
@@ -72,8 +74,11 @@ class Graph:
                 if leaf is None or leaf._kind != LEAF:
                     continue
                 if gradient.dtype != leaf.dtype or gradient.device != leaf.device:  # it was moved since
-                    gradient = gradient.to(leaf.device).astype(leaf.dtype)
-                totals.append((leaf, gradient.copy() if leaf._grad is None else leaf._grad + gradient))
+                    gradient = gradient.to(leaf.device).astype(leaf.dtype, copy=False)
+                if leaf._grad is not None:
+                    totals.append((leaf, leaf._grad + gradient))
+                else:
+                    totals.append((leaf, gradient.detach() if is_ours else gradient.copy()))
         for leaf, total in totals:
             leaf._grad = total
 
@@ -105,7 +110,11 @@ class Graph:
             self._check_paths(y, wanted, graphs)
             retain = create_graph if retain_graph is None else retain_graph
             gradients = backpropagate(self.tape, seed, retain, wanted)
-            return tuple(_gradient(gradients.get(x._key), x) for x in inputs)
+            results = []
+            for x in inputs:
+                is_ours = x._key in gradients and is_unshared(gradients, x._key)
+                results.append(_gradient(gradients.get(x._key), x, is_ours))
+            return tuple(results)
 
     def to_dot(self) -> str:
         """The graph as Graphviz DOT text."""
@@ -185,10 +194,11 @@ def seed_for(y: Tensor, grad: Operand | None, method: str) -> Tensor:
     seed = as_tensor(grad if hasattr(grad, "dtype") else tg.tensor(grad, y.dtype, y.device), y.device)
     if seed.shape != y.shape:
         raise ValueError(f"{method}: expected an incoming gradient of shape {y.shape}, got {seed.shape}")
-    return seed.astype(y.dtype)
+    return seed if seed.dtype == y.dtype else seed.astype(y.dtype)
 
 
 @op(higher_order=True)
-def _gradient(value: Tensor | None, x: Tensor) -> Result:
+def _gradient(value: Tensor | None, x: Tensor, is_ours: bool) -> Result:
     """The gradient for `x` in memory of its own. It is recorded even if it is constant."""
-    return tg.zeros_like(x) if value is None else value.copy(), (lambda gy: gy, None)
+    gradient = tg.zeros_like(x) if value is None else value.detach() if is_ours else value.copy()
+    return gradient, (lambda gy: gy, None)

@@ -255,8 +255,8 @@ class ArrayMethods:
     def to(self, device: str) -> Tensor:
         return tg.to(self, device)
 
-    def astype(self, dtype: DTypeLike) -> Tensor:
-        return tg.astype(self, dtype)
+    def astype(self, dtype: DTypeLike, *, copy: bool = True) -> Tensor:
+        return tg.astype(self, dtype, copy=copy)
 
     def copy(self) -> Tensor:
         return tg.copy(self)

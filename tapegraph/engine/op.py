@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from inspect import Signature
 from pathlib import Path
 from types import FunctionType
@@ -12,7 +12,7 @@ from tapegraph.engine import writes
 from tapegraph.engine.arguments import PLAIN, Found, adopt, count_positions, position_of, signature_of
 from tapegraph.engine.create import asarray, mixed_devices
 from tapegraph.engine.errors import USUAL, name_error
-from tapegraph.engine.record import Backward, Definition, Input, Record
+from tapegraph.engine.record import Backward, Definition, Input, Output, Record
 from tapegraph.engine.state import State, local, require_argument
 from tapegraph.engine.tensor import LEAF, RESULT, Tensor, new_key
 from tapegraph.kernels import devices
@@ -28,7 +28,7 @@ _is_ours: dict[str, bool] = {}  # by file name
 
 
 @overload
-def op(forward: Callable[P, tuple[R, Backward]], /) -> Callable[P, R]: ...
+def op(forward: Callable[P, tuple[R, Backward]], /, *, higher_order: bool = False) -> Callable[P, R]: ...
 @overload
 def op(*, higher_order: bool = False) -> Callable[[Callable[P, tuple[R, Backward]]], Callable[P, R]]: ...
 def op(forward: Any = None, /, *, higher_order: bool = False) -> Any:
@@ -57,6 +57,10 @@ def op(forward: Any = None, /, *, higher_order: bool = False) -> Any:
         try:
             state = local.state
             graphs, outer = state.graphs, state.forward
+            if not graphs and len(args) == 2 and is_built_in and not (outer or kwargs):
+                a, b = args  # most of a backward pass on the CPU
+                if type(a) is Tensor and type(b) is Tensor and a._device is CPU and b._device is CPU:
+                    return forward(a, b)[0]
             device: str | None = None
             is_usual = not kwargs or PLAIN.issuperset(map(type, kwargs.values()))
             found: Found = []
@@ -69,7 +73,7 @@ def op(forward: Any = None, /, *, higher_order: bool = False) -> Any:
                         device = arg._device
                     elif arg._device != device:
                         raise mixed_devices(device, arg._device)
-                elif type(arg) not in PLAIN:
+                elif type(arg) not in PLAIN and not (type(arg) is tuple and PLAIN.issuperset(map(type, arg))):
                     is_usual = False
                 place += 1  # noqa: SIM113
             if not is_usual or outer is not None:
@@ -169,21 +173,32 @@ def _record(state: State, definition: Definition, found: Found, result: Any, bac
         record.scope = state.scope
         record.backward = backward
         if type(backward) is tuple and needed + 1 != 1 << len(backward):
-            record.backward = tuple([each if needed >> i & 1 else None for i, each in enumerate(backward)])
+            record.backward = _only(backward, needed)
         record._definition = definition
-        record._inputs = inputs
-        record._outputs = outputs = []
+        record._inputs = tuple(inputs)  # unlike a list, the cycle collector stops visiting it
         record._kind = kind
         record._clock = writes.clock
         record._code = code
         record._offset = frame.f_lasti
-        for y in (result,) if type(result) is Tensor else result:
-            dtype = y._data.dtype
-            outputs.append((y._key, y._data.shape, dtype))
-            if dtype in FLOATS:
-                graph._keys.add(y._key)
-                y._kind |= kind
+        if type(result) is Tensor and (dtype := result._data.dtype) in FLOATS:
+            record._outputs = ((result._key, result._data.shape, dtype),)
+            graph._keys.add(result._key)
+            result._kind |= kind
+        else:
+            record._outputs = _key_outputs([result] if type(result) is Tensor else result, graph._keys, kind)
         graph.tape.append(record)
+
+
+def _key_outputs(results: Sequence[Tensor], keys: set[int], kind: int) -> tuple[Output, ...]:
+    for y in results:
+        if y.dtype in FLOATS:
+            keys.add(y._key)
+            y._kind |= kind
+    return tuple([(y._key, y.shape, y.dtype) for y in results])
+
+
+def _only(closures: tuple[Any, ...], needed: int) -> tuple[Any, ...]:
+    return tuple([each if needed >> i & 1 else None for i, each in enumerate(closures)])
 
 
 @op(higher_order=True)

@@ -48,8 +48,8 @@ class Record:
     scope: tuple[str, ...]
     backward: Backward
     _definition: Definition
-    _inputs: list[Input]
-    _outputs: list[Output]
+    _inputs: tuple[Input, ...]
+    _outputs: tuple[Output, ...]
     _kind: int  # of its float outputs
     _clock: int
     _code: CodeType  # with `_offset`, the user's call; its line is looked up only when asked for

@@ -50,14 +50,18 @@ def require_argument(x: Tensor, state: State) -> None:
         )
 
 
-@contextlib.contextmanager
-def recording_on(graphs: tuple[Graph, ...]) -> Iterator[None]:
-    state = local.state
-    before, state.graphs = state.graphs, graphs
-    try:
-        yield
-    finally:
-        state.graphs = before
+class recording_on:
+    """A context in which these are the open graphs."""
+
+    def __init__(self, graphs: tuple[Graph, ...]) -> None:
+        self._graphs = graphs
+
+    def __enter__(self) -> None:
+        state = local.state
+        self._before, state.graphs = state.graphs, self._graphs
+
+    def __exit__(self, *exception: object) -> None:
+        local.state.graphs = self._before
 
 
 @contextlib.contextmanager

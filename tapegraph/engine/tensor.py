@@ -49,7 +49,10 @@ class Tensor(ArrayMethods):
 
     @property
     def data(self) -> Array:
-        """The raw array. Neither reads nor writes through it are seen by any graph."""
+        """The raw array. Neither reads nor writes through it are seen by any graph.
+
+        Setting it makes the tensor hold another array of the same shape and dtype.
+        """
         state = local.state
         if state.forward is not None:
             require_argument(self, state)
@@ -57,8 +60,15 @@ class Tensor(ArrayMethods):
 
     @data.setter
     def data(self, values: Array) -> None:
-        if values is not self._data:  # `x.data -= step` has already written
-            self.assign(values)
+        if values is self._data:  # `x.data -= step` has already written
+            return
+        array = tg.engine.create.as_tensor(values, self._device)._data
+        if (array.shape, array.dtype) != (self.shape, self.dtype):
+            raise ValueError(
+                f"data: expected a {self.dtype} array of shape {self.shape}, "
+                f"got {array.dtype} of {array.shape}. assign() converts and broadcasts"
+            )
+        self._replace(array)
 
     @property
     def shape(self) -> Shape:
@@ -133,6 +143,8 @@ class Tensor(ArrayMethods):
                 "or write under tg.no_grad()"
             )
         self._write(index, values)
+        if self._kind == RESULT:
+            self._kind = EDITED
 
     def _write(self, index: Any, values: Operand) -> None:
         with devices.use(self._device):

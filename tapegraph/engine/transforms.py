@@ -9,6 +9,7 @@ from tapegraph.engine.backward import backpropagate
 from tapegraph.engine.create import as_tensor, device_among
 from tapegraph.engine.graph import Graph, seed_for
 from tapegraph.engine.op import identity
+from tapegraph.engine.ownership import is_unshared
 from tapegraph.engine.state import is_tracked
 from tapegraph.engine.tensor import Tensor
 from tapegraph.kernels import devices, dtypes
@@ -124,9 +125,13 @@ class _Trace:
             seed = seed_for(y, cotangent, self._name)
             seeds[y._key] = seeds[y._key] + seed if y._key in seeds else seed
         gradients = backpropagate(self._graph.tape, seeds, retain)
-        return _map(
-            lambda x: gradients[x._key].copy() if x._key in gradients else tg.zeros_like(x), self._inputs
-        )
+
+        def gradient_of(x: Tensor) -> Tensor:
+            if x._key not in gradients:
+                return tg.zeros_like(x)
+            return gradients[x._key] if is_unshared(gradients, x._key) else gradients[x._key].copy()
+
+        return _map(gradient_of, self._inputs)
 
     def export(self, tree: Any) -> Any:
         """Raw arrays, if the arguments were and no gradient would be dropped."""

@@ -4,6 +4,7 @@ Each write moves a clock and stamps the allocation with it. Ops only note the ti
 searched only when the clock has moved.
 """
 
+import dis
 import functools
 import itertools
 import types
@@ -45,7 +46,9 @@ def find_written(root: object, since: int) -> Array | None:
 def _held_by(value: Any) -> Iterable[object]:
     if isinstance(value, types.FunctionType):
         cells = value.__closure__ or ()
-        return [*map(_contents, cells), value.__defaults__, value.__kwdefaults__]
+        named = map(value.__globals__.get, _global_names(value.__code__))
+        arrays = [each for each in named if hasattr(type(each), "_data")]  # tensors, as a notebook's are
+        return [*map(_contents, cells), *arrays, value.__defaults__, value.__kwdefaults__]
     if isinstance(value, tuple | list | set | frozenset):
         return value
     if isinstance(value, dict):
@@ -60,6 +63,12 @@ def _held_by(value: Any) -> Iterable[object]:
         return [value._data]
     slots = getattr(type(value), "__slots__", ())
     return [*getattr(value, "__dict__", {}).values(), *(getattr(value, name, None) for name in slots)]
+
+
+@functools.lru_cache(maxsize=1024)
+def _global_names(code: types.CodeType) -> set[str]:
+    names = {each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL"}
+    return names.union(*(_global_names(each) for each in code.co_consts if isinstance(each, types.CodeType)))
 
 
 def _contents(cell: types.CellType) -> object:

@@ -5,14 +5,19 @@ from pathlib import Path
 
 import numpy as np
 
-from tapegraph.kernels import devices, launcher
+from tapegraph.kernels import devices, dtypes, launcher
 from tapegraph.kernels.devices import Array
+from tapegraph.kernels.dtypes import DType
 
 INDEX = "index {index} is out of range for an axis of length {length}"
 LABEL = "label {index} is out of range for {length} classes"
-_MESSAGES = (INDEX, LABEL)
+SEGMENT = "label {index} is out of range for {length} segments"
+_MESSAGES = (INDEX, LABEL, SEGMENT)
 
-_CHECK_RANGE = launcher.Kernel(Path(__file__).with_suffix(".cu"))
+_SOURCE = Path(__file__).with_suffix(".cu")
+_CHECK_RANGE = launcher.Kernel(_SOURCE, "check_range")
+_CHECK_LABELS = launcher.Kernel(_SOURCE, "check_labels")
+_LIMITS = {dtype: (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)) for dtype in dtypes.INTEGERS}
 _faults: dict[str, Array] = {}
 
 
@@ -29,16 +34,45 @@ def check_range(indices: Array, least: int, length: int, message: str) -> None:
     Until then the caller must keep bad indices from reaching memory.
     """
     if launcher.launches(indices) and length:
-        device = devices.device_of(indices)
-        if device not in _faults:
-            _faults[device] = devices.xp_of(indices).zeros(3, np.int64)
-        code = _MESSAGES.index(message) + 1
-        _CHECK_RANGE(indices, least, length, code, out=_faults[device], size=indices.size)
-        devices.pending_checks[device] = functools.partial(_raise_fault, device)
-    elif indices.size:
-        for index in int(indices.min()), int(indices.max()):
-            if not least <= index < length:
-                raise IndexError(message.format(index=index, length=length))
+        _CHECK_RANGE(
+            indices, least, length, _MESSAGES.index(message) + 1, out=_fault_for(indices), size=indices.size
+        )
+    else:
+        _check_now(indices, least, length, message)
+
+
+def check_labels(labels: Array, count: int, ignore_index: int, message: str, dtype: DType) -> Array:
+    """A copy in a signed dtype, with -1 for `ignore_index`. Any other label must be from 0 up to `count`.
+
+    On a GPU, one that is not counts as ignored until the host's next read raises IndexError.
+    """
+    least, most = _LIMITS[labels.dtype]
+    ignores = least <= ignore_index <= most
+    if launcher.launches(labels):
+        outputs = devices.xp_of(labels).empty(labels.shape, dtype), _fault_for(labels)
+        return _CHECK_LABELS(
+            labels, count, ignores, ignore_index * ignores, _MESSAGES.index(message) + 1, out=outputs
+        )[0]
+    ids = labels.astype(dtype, order="C")
+    if ignores and (is_ignored := labels == ignore_index).any():
+        labels, ids[is_ignored] = labels[~is_ignored], -1
+    _check_now(labels, 0, count, message)
+    return ids
+
+
+def _check_now(indices: Array, least: int, length: int, message: str) -> None:
+    for index in (int(indices.min()), int(indices.max())) if indices.size else ():
+        if not least <= index < length:
+            raise IndexError(message.format(index=index, length=length))
+
+
+def _fault_for(indices: Array) -> Array:
+    """Where a kernel notes a bad index. The host's next read looks there."""
+    device = devices.device_of(indices)
+    if device not in _faults:
+        _faults[device] = devices.xp_of(indices).zeros(3, np.int64)
+    devices.pending_checks[device] = functools.partial(_raise_fault, device)
+    return _faults[device]
 
 
 def wait(device: str) -> None:
@@ -51,5 +85,5 @@ def _raise_fault(device: str) -> None:
     code, index, length = _faults[device].tolist()
     if code:
         del _faults[device]
-        message = _MESSAGES[code - 1].format(index=index, length=length)
+        message = _MESSAGES[abs(code) - 1].format(index=index % 2**64 if code < 0 else index, length=length)
         raise IndexError(f"{message} (found on {device} by an earlier op; on the CPU the op itself raises)")

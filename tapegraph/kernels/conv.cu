@@ -4,35 +4,32 @@
 // matrix product convolves the whole batch.
 
 // A thread owns one window of one channel and writes all its taps; neighbours write neighbours.
-template <typename T, typename Index>
-__global__ void unfold(const T* __restrict__ images, Window w, Index batch, Index channels,
+template <typename T, typename G, typename Index>
+__global__ void unfold(const T* __restrict__ images, Sizes sizes, Index batch, Index channels,
                        T* __restrict__ columns, Index size) {
-    const Index row = batch * Index(w.outputs());
     for (Index i : tg::each(size)) {
-        const Point<Index> o(i, w.output);
-        const Index channel = o.plane / batch, image = o.plane % batch;
-        const T* plane = images + (image * channels + channel) * Index(w.inputs());
-        T* column = columns + channel * w.taps() * row + (i - channel * row);
-        int written = 0;
-        for_taps(w, o, [&](int tap, Index offset) {
-            while (written < tap) column[written++ * row] = T(0);
-            column[written++ * row] = plane[offset];
-        });
-        while (written < w.taps()) column[written++ * row] = T(0);
+        const typename G::template Window<Index> window(i, 0, sizes, nullptr);
+        const Index channel = window.plane / batch, image = window.plane % batch;
+        const Index row = batch * window.output_size();
+        const Index plane = (image * channels + channel) * window.input_size();
+        T* column = columns + channel * G::TAPS * row + (i - channel * row);
+        window.for_taps(images, plane, T(0), [&](int tap, T value) { column[tap * row] = value; });
     }
 }
 
 // The adjoint of unfold. A thread owns one image element and sums the column entries that read it.
-template <typename T, typename Index>
-__global__ void fold(const T* __restrict__ columns, Window w, Index batch, Index channels,
+template <typename T, typename G, typename Index>
+__global__ void fold(const T* __restrict__ columns, Sizes sizes, Index batch, Index channels,
                      T* __restrict__ images, Index size) {
-    const Index row = batch * Index(w.outputs());
     for (Index i : tg::each(size)) {
-        const Point<Index> element(i, w.input);
+        const typename G::template Elements<Index, 1> element(i, 0, sizes, nullptr);
         const Index image = element.plane / channels, channel = element.plane % channels;
-        const T* block = columns + channel * w.taps() * row + image * Index(w.outputs());
+        const Index row = batch * element.output_size();
+        const T* block = columns + channel * G::TAPS * row + image * element.output_size();
         tg::Acc<T> sum = 0;
-        for_windows(w, element, [&](int tap, Index offset) { sum += block[tap * row + offset]; });
+        element.for_windows([&](const auto& window) {
+            if (window.exists && window.reads(0)) sum += window.read(block, window.tap(0) * row, T(0));
+        });
         images[i] = sum;
     }
 }

@@ -16,6 +16,7 @@ Shape: TypeAlias = tuple[int, ...]
 CPU = "cpu"
 INSTALL_CUDA = 'pip install "tapegraph[cuda13]", or "tapegraph[cuda12]" for a CUDA 12 driver'
 
+_ON_HOST = (np.ndarray, np.generic)
 _chosen_default: str | None = None
 
 # Checks that a GPU is running on its own, by device. The next read by the host collects them.
@@ -92,12 +93,12 @@ def is_array(value: object) -> bool:
 
 
 def device_of(array: Array) -> str:
-    return CPU if isinstance(array, np.ndarray | np.generic) else f"cuda:{array.device.id}"
+    return CPU if isinstance(array, _ON_HOST) else f"cuda:{array.data.device_id}"
 
 
 def xp_of(array: Array) -> Any:
     """The module, NumPy or CuPy, that `array` belongs to."""
-    return np if isinstance(array, np.ndarray | np.generic) else sys.modules["cupy"]
+    return np if isinstance(array, _ON_HOST) else sys.modules["cupy"]
 
 
 def xp_on(device: str) -> Any:
@@ -135,9 +136,11 @@ def to_device(array: Array, device: str) -> Array:
         return xp_on(device).array(array, order="C")
 
 
-def packed(array: Array) -> Array:
-    """`array` in row-major order, copied only if it is not. A 0-d array stays 0-d."""
-    return array if array.flags.c_contiguous else array.copy(order="C")
+def owns_memory(array: Any) -> bool:
+    """Whether `array` allocated its own memory, rather than borrowing another object's."""
+    if isinstance(array, np.ndarray):
+        return array.flags.owndata
+    return is_gpu_array(array) and array.base is None and type(array.data.mem).__name__ == "PooledMemory"
 
 
 def owner_of(array: Array) -> object:

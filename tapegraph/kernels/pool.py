@@ -1,80 +1,146 @@
-"""Max pooling over the last axes of an array. A window's *winner* is the tap of its largest element."""
+"""Max and average pooling over the last axes of an array. A window's *winner* is its largest tap."""
 
+import functools
+import math
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from tapegraph.kernels import dtypes
-from tapegraph.kernels.devices import Array, Shape, xp_of
-from tapegraph.kernels.elementwise import keep, widen
+from tapegraph.kernels import copying, devices, dtypes, places, pool_twins
+from tapegraph.kernels.common import WARP, pack_width
+from tapegraph.kernels.devices import Array, Shape
+from tapegraph.kernels.dtypes import DType
 from tapegraph.kernels.launcher import Kernel
-from tapegraph.kernels.window import Window
+from tapegraph.kernels.window import Layout, Sliding, Windows
+
+Divisor = float | Array  # of every window, or an array with one for each in a plane
+
+# A thread takes as many planes as keep about this many loads in flight.
+_POOL_LOADS, _UNPOOL_LOADS, _MOST_PLANES = 18, 16, 4
+_BLOCK = 128
+# A warp shares a window that is at least this large, if the next one starts at least this far away.
+_TEAM_TAPS, _TEAM_STRIDE = 33, 7
 
 
-def max_pool(x: Array, window: Window) -> tuple[Array, Array]:
+def max_pool(x: Array, windows: Windows) -> tuple[Array, Array]:
     """Each window's maximum, and its winner in the narrowest dtype that holds every tap."""
-    y, winners = _MAX_POOL(x, window, shape=_resized(x, window.output), Tap=np.min_scalar_type(window.taps))
+    return _pool(x, windows, None)
+
+
+def average(x: Array, windows: Windows, divisor: Divisor) -> Array:
+    return _pool(x, windows, divisor)[0]
+
+
+def to_winners(y: Array, winners: Array, windows: Windows) -> Array:
+    """An array of the input's shape, with each window's value added at its winner."""
+    return _unpool(y, winners, windows, 1.0)
+
+
+def from_winners(x: Array, winners: Array, windows: Windows) -> Array:
+    """The adjoint of `to_winners`."""
+    planes, layout = winners.shape[: -len(windows.layout.axes)], windows.layout
+    flat = winner_places(winners, windows).reshape(*planes, math.prod(layout.output))
+    return places.take(copying.reshape(x, (*planes, math.prod(layout.input))), flat).reshape(winners.shape)
+
+
+def spread(y: Array, windows: Windows, divisor: Divisor) -> Array:
+    """The adjoint of `average`."""
+    return _unpool(y, None, windows, divisor)
+
+
+def winner_places(winners: Array, windows: Windows) -> Array:
+    """Each winner's row-major position in its input plane."""
+    layout = windows.layout
+    # No array here shows the input's size.
+    wide: dict[str, Any] = {"Index": np.int64} if math.prod(layout.input) >= 2**30 else {}
+    return _WINNER_PLACES(winners, layout, windows.table, G=layout.c_type(), **wide)
+
+
+@functools.lru_cache(maxsize=128)
+def divisor_of(windows: Windows, counts_padding: bool, dtype: DType, device: str) -> Divisor:
+    """How many elements each window averages over."""
+    layout, counts = windows.layout, []
+    for index, axis in enumerate(layout.axes):
+        if isinstance(axis, Sliding):
+            margin = axis.padding if counts_padding else 0
+            is_even = axis.padding <= margin and axis.overhang <= margin
+            starts = np.arange(1 if is_even else axis.output) * axis.stride - axis.padding
+            counts.append(np.minimum(starts + axis.steps, axis.input + margin) - np.maximum(starts, -margin))
+        else:
+            starts, stops, _ = layout.columns(devices.to_host(windows.table), index)
+            counts.append((stops - starts)[0])
+    if all(each.min() == each.max() for each in counts):
+        return float(math.prod(int(each[0]) for each in counts))
+    product = np.broadcast_to(functools.reduce(np.multiply.outer, counts), layout.output)
+    return devices.to_device(product.astype(dtypes.accumulator(dtype), order="C"), device)
+
+
+def _pool(x: Array, windows: Windows, divisor: Divisor | None) -> tuple[Array, Array]:
+    is_uneven = divisor is not None and type(divisor) is not float
+    skip, options = _pool_options(windows.layout, x.shape, divisor is None, is_uneven)
+    divisors: tuple[Any, ...] = (divisor, 1.0) if is_uneven else (None, divisor or 1.0)
+    y, winners = _POOL(x, windows.layout, windows.table, *divisors, skip, **options)
     return y, winners
 
 
-def to_winners(y: Array, winners: Array, window: Window) -> Array:
-    """An array of the input's shape, with each window's value added at its winner."""
-    return _TO_WINNERS(y, winners, window, shape=_resized(y, window.input))
+def _unpool(y: Array, winners: Array | None, windows: Windows, divisor: Divisor) -> Array:
+    is_uneven = type(divisor) is not float
+    skip, options = _unpool_options(windows.layout, y.shape, y.itemsize, winners is not None, is_uneven)
+    divisors: tuple[Any, ...] = (divisor, 1.0) if is_uneven else (None, 1 / divisor)
+    return _UNPOOL(y, winners, windows.layout, windows.table, *divisors, skip, **options)
 
 
-def from_winners(x: Array, winners: Array, window: Window) -> Array:
-    """The element of `x` at each window's winner: the adjoint of `to_winners`."""
-    return _FROM_WINNERS(x, winners, window, shape=winners.shape)
+@functools.lru_cache(maxsize=512)
+def _pool_options(layout: Layout, given: Shape, is_max: bool, is_uneven: bool) -> tuple[int, dict[str, Any]]:
+    planes = given[: -len(layout.axes)]
+    shape = (*planes, *layout.output)
+    is_sparse = layout.input[-1] >= _TEAM_STRIDE * layout.output[-1] or layout.output[-1] == 1
+    team = WARP if layout.taps >= _TEAM_TAPS and is_sparse else 1
+    many = 1 if team > 1 else _planes_a_thread(planes, layout.taps, _POOL_LOADS)
+    return math.prod(planes) // many, {
+        "shape": [shape, shape if is_max else (0,)],
+        "size": math.prod(shape) // many * team,
+        "block": _BLOCK,
+        "G": layout.c_type(),
+        "Team": team,
+        **_common_options(layout, is_max, is_uneven, many),
+    }
 
 
-def flat_indices(winners: Array, window: Window) -> Array:
-    """Each winner's row-major position in its input plane."""
-    xp, taps = xp_of(winners), winners.astype(np.int64)
-    flat, step = xp.zeros_like(taps), 1
-    for axis in range(-1, -len(window.input) - 1, -1):
-        starts = xp.arange(window.output[axis]) * window.stride[axis] - window.padding[axis]
-        starts = starts.reshape(-1, *[1] * (-1 - axis))
-        flat += (starts + taps % window.kernel[axis] * window.dilation[axis]) * step
-        taps //= window.kernel[axis]
-        step *= window.input[axis]
-    return flat
+@functools.lru_cache(maxsize=512)
+def _unpool_options(
+    layout: Layout, given: Shape, itemsize: int, is_max: bool, is_uneven: bool
+) -> tuple[int, dict[str, Any]]:
+    planes, width = given[: -len(layout.axes)], pack_width(itemsize, layout.input[-1])
+    shape, many = (*planes, *layout.input), _planes_a_thread(planes, layout.reach(width), _UNPOOL_LOADS)
+    return math.prod(planes) // many, {
+        "shape": shape,
+        "size": math.prod(shape) // (many * width),
+        "block": _BLOCK,
+        "G": layout.c_type(width),
+        "Width": width,
+        **_common_options(layout, is_max, is_uneven, many),
+    }
 
 
-def _resized(array: Array, spatial: Shape) -> Shape:
-    return (*array.shape[: -len(spatial)], *spatial)
+def _common_options(layout: Layout, is_max: bool, is_uneven: bool, many: int) -> dict[str, Any]:
+    return {
+        "Tap": np.min_scalar_type(layout.taps - 1 if is_max else 0),
+        "Max": is_max,
+        "Uneven": is_uneven,
+        "Many": many,
+    }
 
 
-def _max_pool_twin(x: Array, window: Window) -> tuple[Array, Array]:
-    x = widen(x)
-    y = np.full(_resized(x, window.output), -np.inf, x.dtype)
-    for _, outputs, inputs in window.tap_slices:
-        np.maximum(y[outputs], x[inputs], out=y[outputs])
-    has_nan = np.isnan(y).any()
-    # Earlier taps score higher, so a running maximum finds the first match without a branch.
-    score = np.zeros(y.shape, np.min_scalar_type(window.taps))
-    for tap, outputs, inputs in window.tap_slices:
-        matches = x[inputs] == y[outputs]
-        if has_nan:
-            matches |= np.isnan(x[inputs])
-        np.maximum(score[outputs], matches * score.dtype.type(window.taps - tap), out=score[outputs])
-    return y, window.taps - score
-
-
-def _to_winners_twin(y: Array, winners: Array, window: Window) -> Array:
-    x = np.zeros(_resized(y, window.input), dtypes.accumulator(y.dtype))
-    for tap, outputs, inputs in window.tap_slices:
-        x[inputs] += widen(keep(y[outputs], winners[outputs] == tap))
-    return x
-
-
-def _from_winners_twin(x: Array, winners: Array, window: Window) -> Array:
-    y = np.empty(winners.shape, x.dtype)
-    for tap, outputs, inputs in window.tap_slices:
-        np.copyto(y[outputs], x[inputs], where=winners[outputs] == tap)
-    return y
+def _planes_a_thread(planes: Shape, loads: int, most_loads: int) -> int:
+    many = math.gcd(math.prod(planes), _MOST_PLANES)
+    while many > 1 and many * loads > most_loads:
+        many //= 2
+    return many
 
 
 _SOURCE = Path(__file__).with_suffix(".cu")
-_MAX_POOL = Kernel(_SOURCE, "max_pool", twin=_max_pool_twin)
-_TO_WINNERS = Kernel(_SOURCE, "to_winners", twin=_to_winners_twin)
-_FROM_WINNERS = Kernel(_SOURCE, "from_winners", twin=_from_winners_twin)
+_POOL = Kernel(_SOURCE, "pool", twin=pool_twins.pool)
+_UNPOOL = Kernel(_SOURCE, "unpool", twin=pool_twins.unpool)
+_WINNER_PLACES = Kernel(_SOURCE, "winner_places", twin=pool_twins.winner_places)

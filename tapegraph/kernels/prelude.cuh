@@ -43,7 +43,11 @@ template <typename Index> struct Each {
     __device__ Each begin() const { return *this; }
     __device__ Each end() const { return *this; }
     __device__ bool operator!=(const Each&) const { return at < size; }
-    __device__ void operator++() { at += Index(gridDim.x) * Index(blockDim.x); }
+    // Not a plain +=, or the compiler would spend a division on unrolling a loop that mostly runs once.
+    __device__ void operator++() {
+        const Index step = Index(gridDim.x) * Index(blockDim.x);
+        at = size - at > step ? at + step : size;
+    }
     __device__ Index operator*() const { return at; }
 };
 

@@ -1,5 +1,6 @@
 """Reads a kernel's parameters from its CUDA source, so that nobody has to state them twice."""
 
+import functools
 import re
 from dataclasses import dataclass
 
@@ -36,7 +37,7 @@ _COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
 _BOUNDS = re.compile(r"__launch_bounds__\s*\([^)]*\)")
 _KERNEL = re.compile(r"(?:template\s*<([^<>]*)>\s*)?__global__\s+void\s+(\w+)\s*\(([^()]*)\)")
 _DECLARATION = re.compile(r"(.*[\s*])(\w+)", re.DOTALL)
-_QUALIFIER = re.compile(r"\b(?:const|volatile|__restrict__|__restrict)\b|\*")
+_QUALIFIER = re.compile(r"\b(?:const|volatile|__restrict__|__restrict|OPTIONAL)\b|\*")
 
 
 @dataclass(frozen=True)
@@ -45,13 +46,26 @@ class Parameter:
     type: str  # without qualifiers or the star
     is_array: bool
     is_output: bool
+    is_optional: bool  # marked OPTIONAL (common.cuh), so that None stands for a null pointer
+
+    def __str__(self) -> str:
+        return f"`{self.type}{'*' * self.is_array} {self.name}`"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Signature:
     name: str
     template: tuple[Parameter, ...]  # of type "typename", or of an integer type or bool
     parameters: tuple[Parameter, ...]
+
+    @functools.cached_property
+    def inputs(self) -> list[Parameter]:
+        """What the caller gives, in order."""
+        return [p for p in self.parameters if not p.is_output and (p.is_array or p.name != "size")]
+
+    @functools.cached_property
+    def outputs(self) -> list[Parameter]:
+        return [p for p in self.parameters if p.is_output]
 
 
 def parse(source: str, name: str | None) -> Signature:
@@ -84,4 +98,6 @@ def _parameter(text: str) -> Parameter:
     base = " ".join(_QUALIFIER.sub(" ", declared).split())
     is_array = "*" in declared
     is_output = is_array and "const" not in declared.partition("*")[0].split()
-    return Parameter(name, "typename" if base == "class" else base, is_array, is_output)
+    return Parameter(
+        name, "typename" if base == "class" else base, is_array, is_output, "OPTIONAL" in declared
+    )

@@ -1,11 +1,8 @@
-constexpr int WARP = 32;
-constexpr unsigned ALL_LANES = 0xffffffffu;
+#include "common.cuh"
 
 // Combines `value` over a team of Team threads: a warp, or the whole block. Every member gets the result.
 template <int Team, typename A, typename Combine> __device__ A reduce(A value, Combine combine) {
-    for (int distance = WARP / 2; distance > 0; distance /= 2) {
-        value = combine(value, __shfl_xor_sync(ALL_LANES, value, distance));
-    }
+    value = across_lanes<WARP>(value, combine);
     if constexpr (Team > WARP) {
         __shared__ A of_warp[Team / WARP];
         if (threadIdx.x % WARP == 0) of_warp[threadIdx.x / WARP] = value;

@@ -4,11 +4,11 @@ from pathlib import Path
 
 import numpy as np
 
+from tapegraph.kernels.common import WARP
 from tapegraph.kernels.devices import Array
 from tapegraph.kernels.elementwise import widen
 from tapegraph.kernels.launcher import Kernel
 
-_WARP = 32
 _BLOCK = 256
 _LONGEST_ROW_FOR_A_WARP = 1024
 
@@ -16,7 +16,7 @@ _LONGEST_ROW_FOR_A_WARP = 1024
 def softmax(x: Array, axis: int, log: bool = False) -> Array:
     rows = x.swapaxes(axis, -1)
     length = rows.shape[-1]
-    team = _WARP if length <= _LONGEST_ROW_FOR_A_WARP else _BLOCK
+    team = WARP if length <= _LONGEST_ROW_FOR_A_WARP else _BLOCK
     y = _SOFTMAX(rows, length, Log=log, Team=team, size=x.size // max(length, 1) * team, block=_BLOCK)
     return y.swapaxes(axis, -1)
 

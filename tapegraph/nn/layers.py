@@ -10,12 +10,12 @@ from tapegraph.kernels import dtypes
 from tapegraph.kernels.dtypes import DTypeLike
 from tapegraph.kernels.window import PerAxis, per_axis
 from tapegraph.nn.module import Module, Parameter
-from tapegraph.ops import activations, conv, creation, joining, layout, linalg, losses, maths, pooling, random
+from tapegraph.ops import activations, conv, creation, joining, layout, linalg, losses, maths, random
 
 _PAD_MODES = {"zeros": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 
 
-class _Layer(Module):
+class Layer(Module):
     def extra_repr(self) -> str:
         settings = []
         for name, parameter in inspect.signature(type(self)).parameters.items():
@@ -26,7 +26,7 @@ class _Layer(Module):
         return ", ".join(settings)
 
 
-class _Weighted(_Layer):
+class _Weighted(Layer):
     def _create(self, shape: tuple[int, ...], bias: bool, device: str | None, dtype: DTypeLike) -> None:
         if not all(hasattr(n, "__index__") and n >= 0 for n in shape):
             raise ValueError(
@@ -105,35 +105,14 @@ class Conv2d(_Weighted):
         return conv.conv2d(x, self.weight, self.bias, self.stride, padding, self.dilation, self.groups)
 
 
-class MaxPool2d(_Layer):
-    """`max_pool2d`."""
-
-    def __init__(
-        self,
-        kernel_size: PerAxis,
-        stride: PerAxis | None = None,
-        padding: PerAxis = 0,
-        dilation: PerAxis = 1,
-        return_indices: bool = False,
-        ceil_mode: bool = False,
-    ) -> None:
-        self.kernel_size, self.stride, self.padding, self.dilation = kernel_size, stride, padding, dilation
-        self.return_indices, self.ceil_mode = return_indices, ceil_mode
-
-    def forward(self, x: Operand) -> Any:
-        return pooling.max_pool2d(
-            x, self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode, self.return_indices
-        )
-
-
-class Identity(_Layer):
+class Identity(Layer):
     """Returns its input."""
 
     def forward(self, x: Any) -> Any:
         return x
 
 
-class ReLU(_Layer):
+class ReLU(Layer):
     """`relu`. `inplace` is accepted, for PyTorch's sake, and has no effect."""
 
     def __init__(self, inplace: bool = False) -> None:
@@ -143,21 +122,21 @@ class ReLU(_Layer):
         return activations.relu(x)
 
 
-class Tanh(_Layer):
+class Tanh(Layer):
     """`tanh`."""
 
     def forward(self, x: Operand) -> Tensor:
         return maths.tanh(x)
 
 
-class Sigmoid(_Layer):
+class Sigmoid(Layer):
     """`sigmoid`."""
 
     def forward(self, x: Operand) -> Tensor:
         return maths.sigmoid(x)
 
 
-class _AlongAxis(_Layer):
+class _AlongAxis(Layer):
     def __init__(self, axis: int = -1) -> None:
         self.axis = axis
 
@@ -176,7 +155,7 @@ class LogSoftmax(_AlongAxis):
         return activations.log_softmax(x, self.axis)
 
 
-class Flatten(_Layer):
+class Flatten(Layer):
     """`flatten`, which by default keeps the batch axis."""
 
     def __init__(self, start_axis: int = 1, end_axis: int = -1) -> None:
@@ -186,7 +165,7 @@ class Flatten(_Layer):
         return layout.flatten(x, self.start_axis, self.end_axis)
 
 
-class Dropout(_Layer):
+class Dropout(Layer):
     """`dropout` in training mode, and nothing after `eval()`. `inplace` has no effect."""
 
     def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
@@ -198,7 +177,7 @@ class Dropout(_Layer):
         return random.dropout(x, self.p, self.training)
 
 
-class MSELoss(_Layer):
+class MSELoss(Layer):
     """`mse_loss`."""
 
     def __init__(self, reduction: str = "mean") -> None:
@@ -208,7 +187,7 @@ class MSELoss(_Layer):
         return losses.mse_loss(x, target, self.reduction)
 
 
-class CrossEntropyLoss(_Layer):
+class CrossEntropyLoss(Layer):
     """`cross_entropy`, with `weight` as a buffer."""
 
     weight: Tensor | None

@@ -184,7 +184,7 @@ class Module:
         for x in tensors + [x.grad for x in tensors if x.grad is not None]:
             moved = x.detach().to(device or x.device)
             if dtype is not None and x.dtype in dtypes.FLOATS:
-                moved = moved.astype(dtype)
+                moved = moved.astype(dtype, copy=False)
             if moved._data is not x._data:
                 x._replace(moved._data)
         return self
@@ -219,8 +219,8 @@ class Module:
                 value = as_tensor(state_dict[key]).to(x.device)
                 if value.shape != x.shape:
                     raise ValueError(f"expected shape {x.shape} for {key!r}, got {value.shape}")
-                first, earlier = updates.setdefault(x, (key, value.astype(x.dtype).copy()))
-                if first != key and not _same_values(earlier, value.astype(x.dtype)):
+                first, earlier = updates.setdefault(x, (key, value.astype(x.dtype)))
+                if first != key and not _same_values(earlier, value.astype(x.dtype, copy=False)):
                     raise ValueError(f"{first!r} and {key!r} are one tied weight, but got different values")
         for x, (_, value) in updates.items():
             x.assign(value)

@@ -8,7 +8,7 @@ from tapegraph.kernels.dtypes import DType
 from tapegraph.ops.compare import where
 from tapegraph.ops.creation import zeros_like
 from tapegraph.ops.maths import log
-from tapegraph.ops.operands import apply, tensors
+from tapegraph.ops.operands import apply, tensors, with_first
 
 
 def _same(gy: Tensor) -> Tensor:
@@ -34,7 +34,7 @@ def subtract(a: Operand, b: Operand) -> Result:
 @op(higher_order=True)
 def multiply(a: Operand, b: Operand) -> Result:
     """`a * b`."""
-    return apply("multiply", a, b), (lambda gy: multiply(gy, b), lambda gy: multiply(gy, a))
+    return apply("multiply", a, b), (with_first(multiply, b), with_first(multiply, a))
 
 
 @op(higher_order=True)
@@ -65,11 +65,11 @@ def power(a: Operand, b: Operand) -> Result:
     def to_base(gy: Tensor) -> Tensor:
         if isinstance(b, int | float):
             return zeros_like(gy) if b == 0 else gy * b * (a if b == 2 else power(a, b - 1))
-        base, exponent = (x.astype(dtype) for x in tensors(a, b))
+        base, exponent = (x.astype(dtype, copy=False) for x in tensors(a, b))
         return gy * exponent * where((base == 0) & (exponent == 0), 1, base) ** (exponent - 1)
 
     def to_exponent(gy: Tensor) -> Tensor:
-        base = tensors(a, b)[0].astype(dtype)
+        base = tensors(a, b)[0].astype(dtype, copy=False)
         return gy * y * log(where(base == 0, 1, base))
 
     return y, (to_base, to_exponent)

@@ -6,15 +6,16 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tapegraph.engine.tensor import Tensor
-from tapegraph.kernels import dtypes
+from tapegraph.engine.create import as_tensor
+from tapegraph.engine.tensor import Operand, Tensor
+from tapegraph.kernels import devices, dtypes
 from tapegraph.kernels.devices import Shape
 
 Axes: TypeAlias = int | Sequence[int] | None
 
 
-class AxisError(ValueError, IndexError):
-    """Both, as in NumPy."""
+class RangeError(ValueError, IndexError):
+    """Both, as NumPy's error for a bad axis is."""
 
 
 def integer(value: Any, what: str) -> int:
@@ -47,7 +48,7 @@ def one_axis(axis: Any, ndim: int) -> int:
     """`axis`, counted from the front."""
     index = integer(axis, "axis")
     if not -ndim <= index < ndim:
-        raise AxisError(f"axis {index} is out of range for a tensor with {ndim} axes")
+        raise RangeError(f"axis {index} is out of range for a tensor with {ndim} axes")
     return index % ndim
 
 
@@ -59,6 +60,13 @@ def many_axes(axis: Axes, ndim: int) -> Shape:
     if len(set(axes)) != len(axes):
         raise ValueError(f"expected each axis at most once, got {axis}")
     return axes
+
+
+def index_operand(value: Operand, device: str) -> Tensor:
+    """Labels or indices for tensors on `device`. Host data stays there, so that a bad one raises at once."""
+    return as_tensor(
+        value, device if isinstance(value, Tensor) or devices.is_gpu_array(value) else devices.CPU
+    )
 
 
 def require_float(x: Tensor, what: str = "input") -> None:

@@ -1,6 +1,6 @@
 """Comparisons, logic, and the ops that choose between values."""
 
-from tapegraph.engine.create import as_tensor
+from tapegraph.engine.create import as_tensor, tensor
 from tapegraph.engine.op import Result, op
 from tapegraph.engine.tensor import Operand, Tensor
 from tapegraph.kernels import devices, dtypes, elementwise
@@ -130,7 +130,7 @@ def where(condition: Operand, a: Operand, b: Operand) -> Result:
     """
     if isinstance(condition, Tensor) and not isinstance(a, Tensor) and not isinstance(b, Tensor):
         dtype = promote([as_tensor(x, devices.CPU) for x in (a, b)])[1]
-        a = as_tensor(a, condition.device).astype(dtype)
+        a = tensor(a, dtype, condition.device)
     first, second = as_arrays([a, b])
     mask = as_tensor(condition, devices.device_of(first))
     if mask.dtype != dtypes.bool_:
@@ -162,7 +162,7 @@ def minimum(a: Operand, b: Operand) -> Result:
 @op(higher_order=True)
 def clip(x: Operand, min: Operand | None = None, max: Operand | None = None) -> Result:
     """`x` limited to [min, max]; None is no limit. At a limit the gradient goes to `x`."""
-    x = as_tensor(x, next((each.device for each in (x, min, max) if isinstance(each, Tensor)), None))
+    x = x if isinstance(x, Tensor) else tensors(x, *[each for each in (min, max) if each is not None])[0]
     raised = x.copy() if min is None else apply("maximum", x, min)
     y = raised if max is None else apply("minimum", raised, max)
 

@@ -4,7 +4,7 @@ from tapegraph.engine.errors import named
 from tapegraph.engine.op import Result, op
 from tapegraph.engine.tensor import Operand, Tensor
 from tapegraph.kernels import conv as kernels
-from tapegraph.kernels.window import PerAxis, Window, per_axis, sliding
+from tapegraph.kernels.window import Layout, PerAxis, per_axis, sliding
 from tapegraph.ops import checks, operands
 from tapegraph.ops.joining import pad
 
@@ -43,7 +43,7 @@ def conv2d(
     if any(before != after for before, after in sides):
         images = pad(images, [(0, 0), (0, 0), *((0, after - before) for before, after in sides)])
     window = sliding(images.shape[2:], weight.shape[2:], stride, [before for before, _ in sides], dilation)
-    y = _conv2d(images, weight, bias, window, groups)
+    y = _conv2d(images, weight, bias, window.layout, groups)
     return y if x.ndim == 4 else y[0]
 
 
@@ -65,7 +65,7 @@ def padding_of(
 
 
 @op(higher_order=True)
-def _conv2d(x: Tensor, weight: Tensor, bias: Tensor | None, window: Window, groups: int) -> Result:
+def _conv2d(x: Tensor, weight: Tensor, bias: Tensor | None, window: Layout, groups: int) -> Result:
     y = kernels.convolve(x.data, weight.data, None if bias is None else bias.data, window, groups)
     return Tensor(y), (
         lambda gy: _conv_image_adjoint(gy, weight, window, groups),
@@ -75,7 +75,7 @@ def _conv2d(x: Tensor, weight: Tensor, bias: Tensor | None, window: Window, grou
 
 
 @op(higher_order=True)
-def _conv_image_adjoint(y: Tensor, weight: Tensor, window: Window, groups: int) -> Result:
+def _conv_image_adjoint(y: Tensor, weight: Tensor, window: Layout, groups: int) -> Result:
     return Tensor(kernels.image_adjoint(y.data, weight.data, window, groups)), (
         lambda gx: _conv2d(gx, weight, None, window, groups),
         lambda gx: _conv_filter_adjoint(gx, y, window, groups),
@@ -83,7 +83,7 @@ def _conv_image_adjoint(y: Tensor, weight: Tensor, window: Window, groups: int) 
 
 
 @op(higher_order=True)
-def _conv_filter_adjoint(x: Tensor, y: Tensor, window: Window, groups: int) -> Result:
+def _conv_filter_adjoint(x: Tensor, y: Tensor, window: Layout, groups: int) -> Result:
     return Tensor(kernels.filter_adjoint(x.data, y.data, window, groups)), (
         lambda gw: _conv_image_adjoint(y, gw, window, groups),
         lambda gw: _conv2d(x, gw, None, window, groups),

@@ -7,7 +7,7 @@ from tapegraph.engine.create import as_tensor
 from tapegraph.engine.errors import named
 from tapegraph.engine.op import Result, op
 from tapegraph.engine.tensor import Operand, Tensor
-from tapegraph.kernels import devices, dtypes, elementwise
+from tapegraph.kernels import copying, devices, dtypes
 from tapegraph.kernels.devices import Shape
 from tapegraph.kernels.dtypes import DTypeLike
 from tapegraph.ops import checks
@@ -15,10 +15,10 @@ from tapegraph.ops.checks import Axes
 
 
 @op(higher_order=True)
-def astype(x: Operand, dtype: DTypeLike) -> Result:
-    """`x` in another dtype. It shares memory with `x` if the dtype is the same."""
+def astype(x: Operand, dtype: DTypeLike, *, copy: bool = True) -> Result:
+    """A copy of `x` in another dtype. With `copy=False` it shares memory if the dtype is the same."""
     dtype = dtypes.resolve(dtype)
-    y = Tensor(elementwise.cast(as_tensor(x).data, dtype))
+    y = Tensor(as_tensor(x).data.astype(dtype, copy=copy))
     return y, (lambda gy: gy) if dtype in dtypes.FLOATS else None
 
 
@@ -33,13 +33,13 @@ def to(x: Operand, device: str) -> Result:
 @op(higher_order=True)
 def copy(x: Operand) -> Result:
     """A row-major copy."""
-    return Tensor(as_tensor(x).data.copy(order="C")), lambda gy: gy
+    return Tensor(copying.copy(as_tensor(x).data)), lambda gy: gy
 
 
 @op(higher_order=True)
 def as_contiguous(x: Operand) -> Result:
     """`x` in row-major order, copied only if it is not."""
-    return Tensor(devices.packed(as_tensor(x).data)), lambda gy: gy
+    return Tensor(copying.packed(as_tensor(x).data)), lambda gy: gy
 
 
 @op(higher_order=True)
@@ -54,7 +54,7 @@ def reshape(x: Operand, shape: int | Sequence[int]) -> Result:
         raise ValueError(
             f"expected a shape for the {x.size} elements of {before}, with at most one -1, got {shape}"
         )
-    return Tensor(x.data.reshape(lengths)), lambda gy: reshape(gy, before)
+    return Tensor(copying.reshape(x.data, lengths)), lambda gy: reshape(gy, before)
 
 
 @named
@@ -71,12 +71,14 @@ def ravel(x: Operand) -> Tensor:
 
 @named
 def flatten(x: Operand, start_axis: int = 0, end_axis: int = -1) -> Tensor:
-    """Merge the axes from `start_axis` to `end_axis`, both included."""
+    """Merge the axes from `start_axis` to `end_axis`, both included. Merging all copies, as in NumPy."""
     x = as_tensor(x)
     shape = x.shape or (1,)
     first, last = checks.one_axis(start_axis, len(shape)), checks.one_axis(end_axis, len(shape))
     if first > last:
         raise ValueError(f"expected start_axis not to come after end_axis, got {start_axis} and {end_axis}")
+    if (start_axis, end_axis) == (0, -1):
+        x = copy(x)
     return reshape(x, (*shape[:first], math.prod(shape[first : last + 1]), *shape[last + 1 :]))
 
 
@@ -111,6 +113,8 @@ def broadcast_to(x: Operand, shape: int | Sequence[int]) -> Result:
 
 
 def _permutation(axes: Axes, ndim: int) -> Shape:
+    if type(axes) is tuple and set(map(type, axes)) == {int} and sorted(axes) == list(range(ndim)):
+        return axes
     order = checks.many_axes(checks.integers(axes, "axis"), ndim)
     if len(order) != ndim:
         raise ValueError(f"expected each of the {ndim} axes once, got {axes}; swapaxes exchanges two")
@@ -122,9 +126,7 @@ def permute(x: Operand, *axes: int | Sequence[int]) -> Result:
     """A view whose axis i is axis `axes[i]` of `x`."""
     x = as_tensor(x)
     order = _permutation(checks.unpack(axes), x.ndim)
-    return Tensor(x.data.transpose(order)), lambda gy: permute(
-        gy, sorted(range(len(order)), key=order.__getitem__)
-    )
+    return Tensor(x.data.transpose(order)), lambda gy: permute(gy, *map(order.index, range(len(order))))
 
 
 @named
@@ -179,10 +181,11 @@ def transpose_batch(x: Operand, batch_size: int) -> Result:
     [0, 2, 4, 1, 3, 5]
     """
     x, batch = as_tensor(x), checks.integer(batch_size, "batch_size")
-    if batch < 1 or x.ndim == 0 or len(x) % batch:
+    shape = x.shape
+    if batch < 1 or not shape or shape[0] % batch:
         raise ValueError(
             f"expected a positive batch_size that divides the rows of shape {x.shape}, got {batch}"
         )
-    steps = len(x) // batch
-    y = x.data.reshape(steps, batch, *x.shape[1:]).swapaxes(0, 1).copy(order="C").reshape(x.shape)
+    steps = shape[0] // batch
+    y = copying.copy(x.data.reshape((steps, batch, *shape[1:])).swapaxes(0, 1)).reshape(shape)
     return Tensor(y), lambda gy: transpose_batch(gy, steps or 1)

@@ -6,7 +6,7 @@ from tapegraph.engine.create import as_tensor, device_among
 from tapegraph.engine.errors import named
 from tapegraph.engine.op import Result, op
 from tapegraph.engine.tensor import Operand, Tensor
-from tapegraph.kernels import devices, dtypes
+from tapegraph.kernels import bounds, devices, dtypes
 from tapegraph.kernels import labels as kernels
 from tapegraph.ops import checks, operands
 from tapegraph.ops.activations import log_softmax, softmax
@@ -36,12 +36,15 @@ def mse_loss(x: Operand, target: Operand, reduction: str = "mean") -> Result:
     dtype, count = dtypes.promote(x.dtype, target.dtype), max(x.size, 1)
 
     def difference() -> Tensor:
-        return x.astype(dtypes.accumulator(dtype)) - target
+        return x.astype(dtypes.accumulator(dtype), copy=False) - target
 
     def to_input(gy: Tensor) -> Tensor:
         return difference() * (2 / count if reduction == "mean" else 2) * gy
 
-    return _reduce(difference() ** 2, reduction, count).astype(dtype), (to_input, lambda gy: -to_input(gy))
+    return _reduce(difference() ** 2, reduction, count).astype(dtype, copy=False), (
+        to_input,
+        lambda gy: -to_input(gy),
+    )
 
 
 @named
@@ -71,21 +74,21 @@ def cross_entropy(
     classes, labels_shape = logits.shape[axis], logits.shape[:axis] + logits.shape[axis + 1 :]
     wide = logits.astype(dtypes.float32) if logits.dtype in dtypes.HALVES else logits
     if weight is not None:
-        weight = operands.tensors(wide, weight)[1].astype(wide.dtype)
+        weight = operands.tensors(wide, weight)[1].astype(wide.dtype, copy=False)
         if weight.shape != (classes,):
             raise ValueError(f"expected a weight of shape {(classes,)}, got {weight.shape}")
 
-    # Labels on the host are checked there, so that the error comes at once.
-    on_host = not isinstance(target, Tensor) and not devices.is_gpu_array(target)
-    given = as_tensor(target, devices.CPU if on_host else logits.device)
+    given = checks.index_operand(target, logits.device)
     if given.dtype in dtypes.FLOATS and given.shape == logits.shape:
-        shares = operands.tensors(wide, target)[1].astype(wide.dtype)
+        shares = operands.tensors(wide, target)[1].astype(wide.dtype, copy=False)
         if label_smoothing:
             shares = shares * (1 - label_smoothing) + label_smoothing / classes
         loss = _reduce(_expected_loss(wide, shares, weight, axis), reduction, max(math.prod(labels_shape), 1))
     elif given.dtype in dtypes.INTEGERS and given.shape == labels_shape:
         with devices.use(logits.device):
-            checked = kernels.check(given.data, classes, checks.integer(ignore_index, "ignore_index"))
+            checked = bounds.check_labels(
+                given.data, classes, checks.integer(ignore_index, "ignore_index"), bounds.LABEL, dtypes.int64
+            )
             labels = Tensor(devices.to_device(checked, logits.device))
         loss = _label_loss(wide, labels, weight, axis, reduction, label_smoothing)
     else:
@@ -122,7 +125,7 @@ def _label_loss(
 
 @op(higher_order=True)
 def _cross_entropy(logits: Tensor, labels: Tensor, axis: int, reduction: str) -> Result:
-    """For labels that `kernels.check` has passed."""
+    """For labels that `bounds.check_labels` has passed."""
     counted = labels >= 0
     count = counted.sum().clip(1) if reduction == "mean" else 1
     losses = Tensor(kernels.pick(log_softmax(logits, axis).data, labels.data, axis))

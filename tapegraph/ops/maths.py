@@ -2,15 +2,20 @@
 
 import math
 
+import numpy as np
+
 from tapegraph.engine.create import as_tensor
 from tapegraph.engine.op import Result, op
 from tapegraph.engine.tensor import Operand, Tensor
 from tapegraph.kernels import elementwise
+from tapegraph.kernels.devices import CPU
 from tapegraph.kernels.dtypes import floating
 from tapegraph.ops import checks
 from tapegraph.ops.compare import keep, where
 from tapegraph.ops.creation import zeros_like
-from tapegraph.ops.operands import apply, tensors
+from tapegraph.ops.operands import apply, tensors, with_first
+
+_ONE = np.ones((), np.float32)  # NumPy takes this twice as fast as a Python number
 
 
 @op(higher_order=True)
@@ -121,17 +126,18 @@ def cosh(x: Operand) -> Result:
 def tanh(x: Operand) -> Result:
     """The hyperbolic tangent."""
     y = apply("tanh", x, integers_as=floating)
-    return y, lambda gy: _tanh_backward(gy, y)
+    return y, with_first(_tanh_backward, y)
 
 
 @op(higher_order=True)
-def _tanh_backward(gy: Tensor, y: Tensor) -> Result:
+def _tanh_backward(y: Tensor, gy: Tensor) -> Result:
     """`gy * (1 - y * y)` as one op, which is cheaper than three and rounds 16-bit floats once."""
     if y._data.itemsize == 2:
-        gx = _tanh_backward(gy.astype("float32"), y.astype("float32")).astype(y.dtype)
+        gx = _tanh_backward(y.astype("float32"), gy.astype("float32")).astype(y.dtype)
     else:
-        gx = Tensor(gy._data * (1.0 - y._data * y._data))
-    return gx, (lambda g: _tanh_backward(g, y), lambda g: -2 * g * gy * y)
+        one = _ONE if y._device is CPU else 1.0
+        gx = Tensor(gy._data * (one - y._data * y._data))
+    return gx, (lambda g: -2 * g * gy * y, with_first(_tanh_backward, y))
 
 
 @op(higher_order=True)

@@ -1,6 +1,7 @@
 """Promotion: the one device and dtype in which an op on several operands runs."""
 
 import functools
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +12,11 @@ from tapegraph.engine.tensor import Operand, Tensor
 from tapegraph.kernels import devices, dtypes, elementwise
 from tapegraph.kernels.devices import CPU
 from tapegraph.kernels.dtypes import FLOATS, DType, float32, float64
+
+# `with_first(f, a)` is `lambda gy: f(a, gy)`, but cheaper to make and to collect.
+with_first = types.MethodType
+
+_FOUND, _FULL = elementwise.found, (float32, float64)
 
 
 def promote(operands: Sequence[Operand]) -> tuple[str, DType, list[Any]]:
@@ -59,20 +65,20 @@ def apply(
     `integers_as` turns the promoted dtype into the one to use, if no tensor is a float.
     """
     # Most calls have one full float dtype, and nothing to convert.
-    x: Any = a if isinstance(a, Tensor) else b
     try:
-        if isinstance(x, Tensor) and ((dtype := x._data.dtype) is float32 or dtype is float64):
-            function = elementwise.found[x._device != CPU].get(name) or elementwise.function(name, x._device)
-            if b is ...:
-                return Tensor(function(x._data))
-            if x is not a:
-                if type(a) is float or type(a) is int:
-                    return Tensor(function(a, x._data))
-            elif isinstance(b, Tensor):
-                if b._data.dtype is dtype:
-                    return Tensor(function(x._data, b._data))
-            elif type(b) is float or type(b) is int:
-                return Tensor(function(x._data, b))
+        if isinstance(a, Tensor):
+            array = a._data
+            if (dtype := array.dtype) is float32 or dtype is float64:
+                function = _FOUND[a._device != CPU].get(name) or elementwise.function(name, a._device)
+                if b is ...:
+                    return Tensor(function(array))
+                if isinstance(b, Tensor):
+                    if b._data.dtype is dtype:
+                        return Tensor(function(array, b._data))
+                elif type(b) is float or type(b) is int:
+                    return Tensor(function(array, b))
+        elif (type(a) is float or type(a) is int) and isinstance(b, Tensor) and b.dtype in _FULL:
+            return Tensor(elementwise.function(name, b._device)(a, b._data))
         operands = [a] if b is ... else [a, b]
         device, dtype, values = promote(operands)
         if integers_as and not any(isinstance(each, Tensor) and each.dtype in FLOATS for each in operands):

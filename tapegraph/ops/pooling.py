@@ -1,29 +1,29 @@
-"""Pooling over windows. Backward keeps only each window's winner, neither the input nor the output."""
+"""Pooling over windows. Backward keeps at most each window's winner, neither the input nor the output."""
 
-from typing import Literal, overload
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
-from tapegraph.engine.create import as_tensor
-from tapegraph.engine.errors import named
+from tapegraph.engine.create import as_tensor, device_among
 from tapegraph.engine.op import Result, op
 from tapegraph.engine.record import Backward
 from tapegraph.engine.tensor import Operand, Tensor
+from tapegraph.kernels import copying, devices, dtypes, places, window
 from tapegraph.kernels import pool as kernels
-from tapegraph.kernels.window import PerAxis, Window, sliding
+from tapegraph.kernels.devices import Shape
+from tapegraph.kernels.window import PerAxis, Sliding, Windows, per_axis
 from tapegraph.ops import checks
+from tapegraph.ops.dimensions import Form, in_dimensions
+from tapegraph.ops.places import take
+
+R = TypeVar("R")
+OutputSize = int | Sequence[int | None]
+
+_ops: dict[str, Callable[..., Any]] = {}
 
 
-@overload
-def max_pool2d(
-    x: Operand, kernel_size: PerAxis, stride: PerAxis | None = None, padding: PerAxis = 0,
-    dilation: PerAxis = 1, ceil_mode: bool = False, return_indices: Literal[False] = False,
-) -> Tensor: ...  # fmt: skip
-@overload
-def max_pool2d(
-    x: Operand, kernel_size: PerAxis, stride: PerAxis | None = None, padding: PerAxis = 0,
-    dilation: PerAxis = 1, ceil_mode: bool = False, return_indices: bool = False,
-) -> Tensor | tuple[Tensor, Tensor]: ...  # fmt: skip
-@named
-def max_pool2d(
+def _max_pool(
+    form: Form,
     x: Operand,
     kernel_size: PerAxis,
     stride: PerAxis | None = None,
@@ -31,53 +31,200 @@ def max_pool2d(
     dilation: PerAxis = 1,
     ceil_mode: bool = False,
     return_indices: bool = False,
-) -> Tensor | tuple[Tensor, Tensor]:
-    """The maximum of each window of x (N, C, H, W) or (C, H, W). `stride` defaults to `kernel_size`.
+) -> Any:
+    """The maximum of each window of x (N, C, {axes}) or (C, {axes}). `stride` defaults to `kernel_size`.
 
     The first largest element wins and takes the whole gradient, a NaN beats any number, and padding
-    never wins. `return_indices` adds each winner's flat position in its (H, W) plane.
+    never wins. With `return_indices` the result is a pair, with each winner's flat position in its plane.
     """
-    x = as_tensor(x)
-    checks.require_float(x)
-    if x.ndim not in (3, 4):
-        raise ValueError(f"expected an input (N, C, H, W) or (C, H, W), got {x.shape}")
-    window = sliding(
-        x.shape[-2:], kernel_size, kernel_size if stride is None else stride, padding, dilation, ceil_mode
+    x = form.planes(x)
+    return maxima(
+        form, x, _sliding(form, x, kernel_size, stride, padding, dilation, ceil_mode), return_indices
     )
-    if window.has_empty_window:
-        raise ValueError(
-            f"a window holds only padding, with spatial size {window.input}, kernel_size {window.kernel}, "
-            f"padding {window.padding} and dilation {window.dilation}"
+
+
+def _avg_pool(
+    form: Form,
+    x: Operand,
+    kernel_size: PerAxis,
+    stride: PerAxis | None = None,
+    padding: PerAxis = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Tensor:
+    """The mean of each window of x (N, C, {axes}) or (C, {axes}). `stride` defaults to `kernel_size`.
+
+    Padding counts as zeros, or not at all without `count_include_pad`. What `ceil_mode` adds never counts.
+    `divisor_override` divides each window's sum instead.
+    """
+    x = form.planes(x)
+    windows = _sliding(form, x, kernel_size, stride, padding, 1, ceil_mode)
+    if divisor_override is not None and checks.integer(divisor_override, "divisor_override") == 0:
+        raise ValueError("expected a divisor_override other than 0")
+    return _recorded_as(form.name, _average)(x, windows, bool(count_include_pad), divisor_override)
+
+
+def _adaptive_max_pool(form: Form, x: Operand, output_size: OutputSize, return_indices: bool = False) -> Any:
+    """Max pooling of x (N, C, {axes}) or (C, {axes}) to `output_size`, where None keeps an axis's length.
+
+    Window i of m, along a length n, is floor(i n / m) up to ceil((i + 1) n / m).
+    """
+    x = form.planes(x)
+    return maxima(form, x, _adaptive(form, x, output_size), return_indices)
+
+
+def _adaptive_avg_pool(form: Form, x: Operand, output_size: OutputSize) -> Tensor:
+    """Average pooling of x (N, C, {axes}) or (C, {axes}) to `output_size`, where None keeps an axis's length.
+
+    Window i of m, along a length n, is floor(i n / m) up to ceil((i + 1) n / m).
+    """
+    x = form.planes(x)
+    return _recorded_as(form.name, _average)(x, _adaptive(form, x, output_size), False, None)
+
+
+def _max_unpool(
+    form: Form,
+    x: Operand,
+    indices: Operand,
+    kernel_size: PerAxis,
+    stride: PerAxis | None = None,
+    padding: PerAxis = 0,
+    output_size: Sequence[int] | None = None,
+) -> Tensor:
+    """Zeros, with x (N, C, {axes}) or (C, {axes}) at the `indices` that max pooling returned.
+
+    `output_size` is the shape that was pooled, which the other settings leave open by up to a stride.
+    Where an index repeats, the last value stays and takes the gradient.
+    """
+    x = form.planes(as_tensor(x, device_among([x, indices])))
+    given = checks.index_operand(indices, x.device)
+    if given.dtype not in dtypes.INTEGERS or given.shape != x.shape:
+        raise (ValueError if given.dtype in dtypes.INTEGERS else TypeError)(
+            f"expected integer indices of the input's shape, {x.shape}, "
+            f"got {given.dtype} of shape {given.shape}"
         )
-    if any(
-        2 * p > d * (k - 1) + 1
-        for p, d, k in zip(window.padding, window.dilation, window.kernel, strict=True)
+    ndim, planes = form.ndim, x.shape[: -form.ndim]
+    strides = per_axis("stride", kernel_size if stride is None else stride, ndim)
+    settings = (
+        x.shape[-ndim:],
+        per_axis("kernel_size", kernel_size, ndim),
+        strides,
+        per_axis("padding", padding, ndim, 0),
+    )
+    usual = tuple((n - 1) * s + k - 2 * p for n, k, s, p in zip(*settings, strict=True))
+    size = usual if output_size is None else checks.integers(output_size, "output_size")
+    size = size[-ndim:] if len(size) in (x.ndim, ndim + 2) else size
+    if len(size) != ndim or any(
+        n < 1 or abs(n - m) >= s for n, m, s in zip(size, usual, strides, strict=True)
     ):
         raise ValueError(
-            f"expected padding of at most half the window, got {padding} for kernel_size {kernel_size}"
+            f"expected a positive output_size less than a stride, {strides}, from {usual}, got {size}"
         )
-    return _max_pool2d(x, window, return_indices)
+    with devices.use(x.device):
+        flat = given.data.reshape(*planes, math.prod(x.shape[-ndim:]))
+        kept = Tensor(devices.to_device(places.last_places(flat, math.prod(size)), x.device))
+    return _recorded_as(form.name, _unpool)(x, kept, (*planes, *size))
 
 
-@op(higher_order=True)
-def _max_pool2d(
-    x: Tensor, window: Window, return_indices: bool
-) -> tuple[Tensor | tuple[Tensor, Tensor], Backward]:
-    values, taps = kernels.max_pool(x.data, window)
+max_pool1d, max_pool2d, max_pool3d = (in_dimensions(_max_pool, n) for n in (1, 2, 3))
+avg_pool1d, avg_pool2d, avg_pool3d = (in_dimensions(_avg_pool, n) for n in (1, 2, 3))
+adaptive_max_pool1d, adaptive_max_pool2d, adaptive_max_pool3d = (
+    in_dimensions(_adaptive_max_pool, n) for n in (1, 2, 3)
+)
+adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d = (
+    in_dimensions(_adaptive_avg_pool, n) for n in (1, 2, 3)
+)
+max_unpool1d, max_unpool2d, max_unpool3d = (in_dimensions(_max_unpool, n) for n in (1, 2, 3))
+
+
+def maxima(form: Form, x: Tensor, windows: Windows, return_indices: bool) -> Any:
+    return _recorded_as(form.name, _maxima)(x, windows, bool(return_indices))
+
+
+def _sliding(
+    form: Form,
+    x: Tensor,
+    kernel: PerAxis,
+    stride: PerAxis | None,
+    padding: PerAxis,
+    dilation: PerAxis,
+    ceil: bool,
+) -> Windows:
+    windows = window.sliding(
+        x.shape[-form.ndim :], kernel, kernel if stride is None else stride, padding, dilation, ceil
+    )
+    layout = windows.layout
+    if layout.has_empty_window:
+        raise ValueError(
+            f"a window holds only padding, with spatial size {layout.input}, kernel_size {kernel}, "
+            f"padding {padding} and dilation {dilation}"
+        )
+    if any(isinstance(axis, Sliding) and 2 * axis.padding > axis.span for axis in layout.axes):
+        raise ValueError(
+            f"expected padding of at most half the window, got {padding} for kernel_size {kernel}"
+        )
+    return windows
+
+
+def _adaptive(form: Form, x: Tensor, output_size: OutputSize) -> Windows:
+    size = x.shape[-form.ndim :]
+    if 0 in size:
+        raise ValueError(f"expected at least one element along each spatial axis, got shape {x.shape}")
+    wanted: Any = size if output_size is None else output_size
+    if isinstance(wanted, Sequence) and len(wanted) == form.ndim:
+        wanted = [n if m is None else m for n, m in zip(size, wanted, strict=True)]
+    return window.adaptive(size, per_axis("output_size", wanted, form.ndim), x.device)
+
+
+def _recorded_as(name: str, forward: Callable[..., tuple[R, Backward]]) -> Callable[..., R]:
+    """`forward` as an op that has a public function's name on the tape."""
+    if name not in _ops:
+
+        def renamed(*args: Any) -> tuple[R, Backward]:
+            return forward(*args)
+
+        renamed.__name__ = name
+        _ops[name] = op(renamed, higher_order=True)
+    return _ops[name]
+
+
+def _maxima(x: Tensor, windows: Windows, return_indices: bool) -> tuple[Any, Backward]:
+    values, taps = kernels.max_pool(x.data, windows)
     y, winners = Tensor(values), Tensor(taps)
-    result = (y, Tensor(kernels.flat_indices(taps, window))) if return_indices else y
-    return result, lambda gy, _=None: _to_winners(gy, winners, window)
+    result = (y, Tensor(kernels.winner_places(taps, windows))) if return_indices else y
+    return result, lambda gy, _=None: _to_winners(gy, winners, windows)
 
 
 @op(higher_order=True)
-def _to_winners(y: Tensor, winners: Tensor, window: Window) -> Result:
-    return Tensor(kernels.to_winners(y.data, winners.data, window)), lambda gx: _from_winners(
-        gx, winners, window
+def _to_winners(y: Tensor, winners: Tensor, windows: Windows) -> Result:
+    return Tensor(kernels.to_winners(y.data, winners.data, windows)), lambda gx: _from_winners(
+        gx, winners, windows
     )
 
 
 @op(higher_order=True)
-def _from_winners(x: Tensor, winners: Tensor, window: Window) -> Result:
-    return Tensor(kernels.from_winners(x.data, winners.data, window)), lambda gy: _to_winners(
-        gy, winners, window
+def _from_winners(x: Tensor, winners: Tensor, windows: Windows) -> Result:
+    return Tensor(kernels.from_winners(x.data, winners.data, windows)), lambda gy: _to_winners(
+        gy, winners, windows
     )
+
+
+def _average(x: Tensor, windows: Windows, counts_padding: bool, override: int | None) -> Result:
+    divisor = float(override) if override else kernels.divisor_of(windows, counts_padding, x.dtype, x.device)
+    return Tensor(kernels.average(x.data, windows, divisor)), lambda gy: _spread(
+        gy, windows, counts_padding, override
+    )
+
+
+@op(higher_order=True)
+def _spread(y: Tensor, windows: Windows, counts_padding: bool, override: int | None) -> Result:
+    divisor = float(override) if override else kernels.divisor_of(windows, counts_padding, y.dtype, y.device)
+    x = Tensor(kernels.spread(y.data, windows, divisor))
+    return x, lambda gx: _recorded_as("average", _average)(gx, windows, counts_padding, override)
+
+
+def _unpool(x: Tensor, kept: Tensor, shape: Shape) -> Result:
+    before, length = x.shape, math.prod(shape[kept.ndim - 1 :])
+    y = places.put(copying.reshape(x.data, kept.shape), kept.data, length).reshape(shape)
+    return Tensor(y), lambda gy: take(gy.reshape(*kept.shape[:-1], length), kept).reshape(before)

@@ -11,6 +11,7 @@ from tapegraph.kernels import devices, dtypes
 from tapegraph.kernels.devices import Array, Shape
 from tapegraph.kernels.dtypes import DType, DTypeLike
 from tapegraph.kernels.elementwise import cast, widen
+from tapegraph.kernels.reduce import reduce
 from tapegraph.ops import checks
 from tapegraph.ops.activations import softmax
 from tapegraph.ops.checks import Axes
@@ -31,10 +32,16 @@ class _Reduction:
         self._asked = None if dtype is None else dtypes.resolve(dtype)
         self.dtype: DType = x.dtype if self._asked is None else self._asked
 
-    def run(self, method: str, x: Tensor, **options: float) -> Tensor:
+    def run(self, method: str, x: Tensor) -> Tensor:
         """The array method of that name."""
-        array = widen(cast(x.data, self.dtype))
-        return self.finish(getattr(array, method)(axis=self.axes, keepdims=self.keepdims, **options))
+        return self.finish(reduce(cast(x.data, self.dtype), method, self.axes, self.keepdims))
+
+    def variance(self, x: Tensor, ddof: float) -> Array:
+        array = widen(x.data)
+        if self.dtype not in dtypes.FLOATS or self.count <= builtins.max(ddof, 0):
+            return array.var(axis=self.axes, keepdims=self.keepdims, ddof=ddof)
+        deviations = array - reduce(array, "mean", self.axes, keepdims=True)
+        return reduce(deviations * deviations, "sum", self.axes, self.keepdims) / float(self.count - ddof)
 
     def finish(self, result: Array) -> Tensor:
         is_fixed = self.dtype in dtypes.FLOATS or self._asked is not None
@@ -87,7 +94,7 @@ def prod(x: Operand, axis: Axes = None, dtype: DTypeLike = None, *, keepdims: bo
     work = dtypes.accumulator(reduction.dtype)
     return reduction.run(
         "prod", x
-    ), lambda gy: reduction.align(gy) * reduction.by_rows(_others, x.astype(work))
+    ), lambda gy: reduction.align(gy) * reduction.by_rows(_others, x.astype(work, copy=False))
 
 
 def _others(rows: Tensor) -> Tensor:
@@ -169,7 +176,7 @@ def var(x: Operand, axis: Axes = None, *, ddof: float = 0, keepdims: bool = Fals
     """The variance: the summed squared deviations over `count - ddof`."""
     x = as_tensor(x)
     reduction = _Reduction(x, axis, keepdims)
-    y = reduction.run("var", x, ddof=ddof)
+    y = reduction.finish(reduction.variance(x, ddof))
     return y, lambda gy: 2 * _scaled_deviations(x, reduction, ddof) * reduction.align(gy)
 
 
@@ -178,7 +185,7 @@ def std(x: Operand, axis: Axes = None, *, ddof: float = 0, keepdims: bool = Fals
     """The square root of `var`. The gradient is 0 where it is 0."""
     x = as_tensor(x)
     reduction = _Reduction(x, axis, keepdims)
-    y = reduction.run("std", x, ddof=ddof)
+    y = reduction.finish(devices.xp_on(x.device).sqrt(reduction.variance(x, ddof)))
     return (
         y,
         lambda gy: (
@@ -194,12 +201,10 @@ def logsumexp(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Resul
     reduction = _Reduction(x, axis, True, dtypes.floating(x.dtype))
     reduction.require_elements()
     xp, array = devices.xp_on(x.device), cast(x.data, dtypes.accumulator(reduction.dtype))
-    top = array.max(axis=reduction.axes, keepdims=True)
+    top = reduce(array, "max", reduction.axes, keepdims=True)
     is_finite = xp.isfinite(top)
-    total = xp.exp(xp.where(is_finite, array, 0) - xp.where(is_finite, top, 0)).sum(
-        axis=reduction.axes, keepdims=True
-    )
-    y = top + xp.log(total)
+    powers = xp.exp(xp.where(is_finite, array, 0) - xp.where(is_finite, top, 0))
+    y = top + xp.log(reduce(powers, "sum", reduction.axes, keepdims=True))
     y = reduction.finish(y if keepdims else y.squeeze(reduction.axes))
     return y, lambda gy: reduction.align(gy) * reduction.by_rows(softmax, x)
 

@@ -167,5 +167,5 @@ def _follow(state: Mapping[str, Any], p: Tensor, copy: bool = False) -> dict[str
             if value.shape != p.shape:
                 raise ValueError(f"expected {name} of the parameter's shape, {p.shape}, got {value.shape}")
             with no_grad():
-                result[name] = as_tensor(value).to(p.device).astype(dtype).copy()
+                result[name] = as_tensor(value).to(p.device).astype(dtype)
     return result

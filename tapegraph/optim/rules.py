@@ -64,6 +64,10 @@ class Adam(Optimizer):
 
     def _check(self, group: Group) -> None:
         super()._check(group)
+        if group.get("decoupled_weight_decay") and group["weight_decay"]:
+            raise ValueError(
+                f"{self._name}: expected weight decay that is added to the gradient, got AdamW's"
+            )
         if len(group["betas"]) != 2 or not all(0 <= beta < 1 for beta in group["betas"]):
             raise ValueError(
                 f"{self._name}: expected two betas, at least 0 and below 1, got {group['betas']}"

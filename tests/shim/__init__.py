@@ -15,6 +15,8 @@ from tapegraph.kernels import launcher
 HEADER = Path(__file__).with_name("cuda_shim.h")
 POISON = 0xFF  # NaN as a float, and -1 or the largest value as an integer
 MARGIN = 4096
+# Then only a kernel that waits at a barrier has the name of one in its library.
+_DROP_UNUSED = ["-fvisibility=hidden", "-ffunction-sections", "-Wl,--gc-sections"]
 
 
 @functools.cache
@@ -54,11 +56,23 @@ def _compile(folder, program, expression):
     library = folder / f"{hashlib.sha256(text.encode()).hexdigest()[:20]}.so"
     if not library.exists():
         partial = library.with_suffix(f".{os.getpid()}")
-        command = ["g++", "-std=c++17", "-O0", "-shared", "-fPIC", "-w", "-xc++", "-", "-o", partial]
+        command = [
+            "g++",
+            "-std=c++17",
+            "-O0",
+            "-shared",
+            *_DROP_UNUSED,
+            "-fPIC",
+            "-w",
+            "-xc++",
+            "-",
+            "-o",
+            partial,
+        ]
         done = subprocess.run(command, input=text, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
         partial.replace(library)
-    uses_fibers = "__syncthreads" in program or "__shfl" in program
+    uses_fibers = b"Barrier4wait" in library.read_bytes()
     return functools.partial(_launch, ctypes.CDLL(str(library)).launch, uses_fibers)
 
 

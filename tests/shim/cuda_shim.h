@@ -24,6 +24,13 @@ static float __uint_as_float(unsigned bits) { return bit_cast<float>(bits); }
 static unsigned long long __umul64hi(unsigned long long a, unsigned long long b) {
     return (unsigned __int128)a * b >> 64;
 }
+static unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a * b >> 32; }
+static int __popc(unsigned bits) { return __builtin_popcount(bits); }
+static int __ffs(unsigned bits) { return __builtin_ffs(bits); }
+template <typename T> static T min(T a, T b) { return b < a ? b : a; }
+template <typename T> static T max(T a, T b) { return a < b ? b : a; }
+template <typename T> static T atomicAdd(T* to, T value) { return std::exchange(*to, *to + value); }
+template <typename T> static T atomicMax(T* to, T value) { return std::exchange(*to, max(*to, value)); }
 
 namespace shim {
 
@@ -91,21 +98,34 @@ template <typename... P> static auto indices_for(void (*)(P...)) { return std::i
 
 static void __syncthreads() { shim::block_barrier.wait(blockDim.x); }
 
+static void __syncwarp() { shim::warp_barriers[threadIdx.x / shim::WARP].wait(shim::WARP); }
+
+// Every lane offers a value, and then reads the warp's. Alternate calls use alternate buffers, so that
+// a lane which runs ahead spoils nothing.
+template <typename T> static const T* shim_exchange(T value) {
+    static T offered[2][shim::MAX_THREADS];
+    T* buffer = offered[shim::warp_barriers[threadIdx.x / shim::WARP].generation % 2];
+    buffer[threadIdx.x] = value;
+    __syncwarp();
+    return buffer + threadIdx.x / shim::WARP * shim::WARP;
+}
+template <typename T> static T __shfl_sync(unsigned, T value, int lane) { return shim_exchange(value)[lane]; }
 template <typename T> static T __shfl_xor_sync(unsigned, T value, int mask) {
-    static T offered[shim::MAX_THREADS];
-    shim::Barrier& barrier = shim::warp_barriers[threadIdx.x / shim::WARP];
-    offered[threadIdx.x] = value;
-    barrier.wait(shim::WARP);
-    const T taken = offered[threadIdx.x ^ mask];
-    barrier.wait(shim::WARP);
-    return taken;
+    return shim_exchange(value)[(threadIdx.x ^ mask) % shim::WARP];
+}
+static unsigned __match_any_sync(unsigned, int value) {
+    const int* values = shim_exchange(value);
+    unsigned peers = 0;
+    for (unsigned lane = 0; lane < shim::WARP; ++lane) peers |= unsigned(values[lane] == value) << lane;
+    return peers;
 }
 
 // Follows the kernel's source. On a GPU the float16 conversions are single instructions.
 #define SHIM_ENTRY(...)                                                                             \
     tg::float16::float16(float value) : bits(bit_cast<unsigned short>(_Float16(value))) {}          \
     tg::float16::operator float() const { return bit_cast<_Float16>(bits); }                        \
-    extern "C" int launch(unsigned grid, unsigned block, void** given, size_t* sizes, bool fibers) { \
+    extern "C" [[gnu::visibility("default")]] int launch(unsigned grid, unsigned block, void** given, \
+                                                         size_t* sizes, bool fibers) {              \
         gridDim.x = grid, blockDim.x = block;                                                       \
         constexpr auto kernel = &__VA_ARGS__;                                                       \
         return shim::run<kernel>(kernel, shim::indices_for(kernel), given, sizes, fibers);          \

@@ -1,0 +1,37 @@
+"""The host's side of common.cuh."""
+
+import math
+
+import numpy as np
+
+from tapegraph.kernels.devices import Array
+from tapegraph.kernels.dtypes import DType
+
+WARP = 32
+WIDEST_ACCESS = 16  # bytes
+DIVIDER = np.dtype([("length", "i8"), ("magic", "u4"), ("shift", "u4")], align=True)
+
+
+def divider(length: int) -> tuple[int, int, int]:
+    """The fields of a `Divider`."""
+    shift = max(length - 1, 0).bit_length()
+    return length, ((2**shift - length) << 32) // max(length, 1) + 1 & 0xFFFFFFFF, shift
+
+
+def pack_width(itemsize: int, *lengths: int) -> int:
+    """The most elements to a `Pack` that divide all these lengths."""
+    return math.gcd(WIDEST_ACCESS // itemsize, *lengths)
+
+
+def narrowest_signed(length: int) -> DType:
+    """For the positions along `length`, and -1. One byte would save too little to earn its own kernels."""
+    return np.dtype(np.int16 if length <= 2**15 else np.int32 if length <= 2**31 else np.int64)
+
+
+def address(array: Array) -> int:
+    return int(array.ctypes.data if isinstance(array, np.ndarray) else array.data.ptr)
+
+
+def threads_for(items: int, many: int = 1) -> int:
+    """Whole warps enough for `items`, at `many` to a thread."""
+    return -(-items // (WARP * many)) * WARP

@@ -1,0 +1,74 @@
+#include "common.cuh"
+
+// The axes of a strided array, innermost first, with strides in elements. See `_WALK` in copying.py.
+constexpr int MOST_AXES = 8;
+struct Walk {
+    Divider lengths[MOST_AXES];
+    long long from[MOST_AXES], to[MOST_AXES], origin;
+};
+
+// A thread owns Many packs of the copy, a warp apart, so that each access is coalesced while several are
+// in flight. Along the innermost axis, a pack is contiguous in the source too.
+template <typename T, int Width, int Axes, int Many, typename Index>
+__global__ void gather(const T* __restrict__ x, Walk walk, Index count, T* __restrict__ y, Index size) {
+    for (Index thread : tg::each(size)) {
+        const Index first = thread / WARP * (WARP * Many) + thread % WARP;
+        Pack<T, Width> values[Many];
+#pragma unroll
+        for (int m = 0; m < Many; ++m) {
+            Index rest = first + m * WARP < count ? first + m * WARP : count - 1, from = walk.origin;
+#pragma unroll
+            for (int axis = 0; axis < Axes - 1; ++axis) from += walk.lengths[axis].take_from(rest) * Index(walk.from[axis]);
+            values[m] = load<Width>(x + (from + rest * Index(walk.from[Axes - 1])));
+        }
+#pragma unroll
+        for (int m = 0; m < Many; ++m) {
+            if (first + m * WARP < count) store(y + (first + m * WARP) * Width, values[m]);
+        }
+    }
+}
+
+// For a copy whose innermost axis (columns) is not the source's (rows). A block owns one square tile of
+// the two, reads it along the rows' axis and writes it along the columns', so both sides coalesce.
+// The first two axes of `walk` count tiles: of columns, then of rows.
+template <typename T, int Width, int Axes, int Tile, int Block, typename Index>
+__global__ void __launch_bounds__(Block)
+transpose(const T* __restrict__ x, Walk walk, Index columns, Index rows, T* __restrict__ y, Index size) {
+    __shared__ T tile[Tile][Tile + 1];  // the spare element spreads a column over the memory banks
+    constexpr int PACKS = Tile / Width, TURNS = Tile * PACKS / Block;
+    const int along = threadIdx.x % PACKS * Width, across = threadIdx.x / PACKS;
+    for (Index thread : tg::each(size)) {
+        Index rest = thread / Block;
+        const Index column = walk.lengths[0].take_from(rest) * Tile, row = walk.lengths[1].take_from(rest) * Tile;
+        const Index column_stride = walk.from[0], row_stride = walk.to[1];
+        Index from = walk.origin + column * column_stride + row, to = row * row_stride + column;
+#pragma unroll
+        for (int axis = 2; axis < Axes; ++axis) {
+            const Index at = walk.lengths[axis].take_from(rest);
+            from += at * Index(walk.from[axis]);
+            to += at * Index(walk.to[axis]);
+        }
+        Pack<T, Width> values[TURNS];
+#pragma unroll
+        for (int turn = 0; turn < TURNS; ++turn) {
+            const int c = across + turn * (Block / PACKS);
+            const bool is_inside = column + c < columns && row + along < rows;
+            values[turn] = load<Width>(x + (is_inside ? from + c * column_stride + along : from));
+        }
+#pragma unroll
+        for (int turn = 0; turn < TURNS; ++turn) {
+#pragma unroll
+            for (int v = 0; v < Width; ++v) tile[across + turn * (Block / PACKS)][along + v] = values[turn].at[v];
+        }
+        __syncthreads();
+#pragma unroll
+        for (int turn = 0; turn < TURNS; ++turn) {
+            const int r = across + turn * (Block / PACKS);
+            Pack<T, Width> pack;
+#pragma unroll
+            for (int v = 0; v < Width; ++v) pack.at[v] = tile[along + v][r];
+            if (row + r < rows && column + along < columns) store(y + (to + r * row_stride + along), pack);
+        }
+        __syncthreads();
+    }
+}

@@ -1,0 +1,215 @@
+"""Pooling layers. Each calls the op of the same name."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+from tapegraph.engine.errors import USUAL, name_error
+from tapegraph.engine.tensor import Operand, Tensor
+from tapegraph.kernels.window import PerAxis
+from tapegraph.nn.layers import Layer
+from tapegraph.ops import fractional, pooling, segments
+from tapegraph.ops.fractional import Ratio
+from tapegraph.ops.labelled import Segments
+from tapegraph.ops.pooling import OutputSize
+
+
+class _Pool(Layer):
+    _op: ClassVar[Any]
+
+    def __init_subclass__(cls, op: Callable[..., Any] | None = None) -> None:
+        if op is not None:
+            cls._op = staticmethod(op)
+
+
+class _MaxPool(_Pool):
+    def __init__(
+        self,
+        kernel_size: PerAxis,
+        stride: PerAxis | None = None,
+        padding: PerAxis = 0,
+        dilation: PerAxis = 1,
+        return_indices: bool = False,
+        ceil_mode: bool = False,
+    ) -> None:
+        self.kernel_size, self.stride, self.padding, self.dilation = kernel_size, stride, padding, dilation
+        self.return_indices, self.ceil_mode = return_indices, ceil_mode
+
+    def forward(self, x: Operand) -> Any:
+        return self._op(
+            x, self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode, self.return_indices
+        )
+
+
+class _AvgPool(_Pool):
+    def __init__(
+        self,
+        kernel_size: PerAxis,
+        stride: PerAxis | None = None,
+        padding: PerAxis = 0,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+        divisor_override: int | None = None,
+    ) -> None:
+        self.kernel_size, self.stride, self.padding, self.ceil_mode = kernel_size, stride, padding, ceil_mode
+        self.count_include_pad, self.divisor_override = count_include_pad, divisor_override
+
+    def forward(self, x: Operand) -> Any:
+        return self._op(
+            x,
+            self.kernel_size,
+            self.stride,
+            self.padding,
+            self.ceil_mode,
+            self.count_include_pad,
+            self.divisor_override,
+        )
+
+
+class _AdaptiveMaxPool(_Pool):
+    def __init__(self, output_size: OutputSize, return_indices: bool = False) -> None:
+        self.output_size, self.return_indices = output_size, return_indices
+
+    def forward(self, x: Operand) -> Any:
+        return self._op(x, self.output_size, self.return_indices)
+
+
+class _AdaptiveAvgPool(_Pool):
+    def __init__(self, output_size: OutputSize) -> None:
+        self.output_size = output_size
+
+    def forward(self, x: Operand) -> Any:
+        return self._op(x, self.output_size)
+
+
+class _MaxUnpool(_Pool):
+    def __init__(self, kernel_size: PerAxis, stride: PerAxis | None = None, padding: PerAxis = 0) -> None:
+        self.kernel_size, self.stride, self.padding = kernel_size, stride, padding
+
+    def forward(self, x: Operand, indices: Operand, output_size: Sequence[int] | None = None) -> Any:
+        return self._op(x, indices, self.kernel_size, self.stride, self.padding, output_size)
+
+
+class _FractionalMaxPool(_Pool):
+    def __init__(
+        self,
+        kernel_size: PerAxis | None = None,
+        output_size: PerAxis | None = None,
+        output_ratio: Ratio | None = None,
+        return_indices: bool = False,
+        *,
+        alpha: Ratio | None = None,
+        mode: str = "pseudorandom",
+        keep_drawing: bool = False,
+    ) -> None:
+        try:
+            fractional.check_settings(kernel_size, output_size, output_ratio, alpha, mode, None)
+        except USUAL as error:
+            name_error(error, type(self).__name__)
+            raise
+        self.kernel_size, self.output_size, self.output_ratio, self.alpha = (
+            kernel_size,
+            output_size,
+            output_ratio,
+            alpha,
+        )
+        self.return_indices, self.mode, self.keep_drawing = return_indices, mode, keep_drawing
+
+    def forward(self, x: Operand) -> Any:
+        windows = {"mode": self.mode} if self.training or self.keep_drawing else {"u": 0.5}
+        return self._op(
+            x,
+            self.kernel_size,
+            self.output_size,
+            self.output_ratio,
+            alpha=self.alpha,
+            return_indices=self.return_indices,
+            **windows,
+        )
+
+
+class MaxPool1d(_MaxPool, op=pooling.max_pool1d):
+    """`max_pool1d`."""
+
+
+class MaxPool2d(_MaxPool, op=pooling.max_pool2d):
+    """`max_pool2d`."""
+
+
+class MaxPool3d(_MaxPool, op=pooling.max_pool3d):
+    """`max_pool3d`."""
+
+
+class AvgPool1d(_AvgPool, op=pooling.avg_pool1d):
+    """`avg_pool1d`."""
+
+
+class AvgPool2d(_AvgPool, op=pooling.avg_pool2d):
+    """`avg_pool2d`."""
+
+
+class AvgPool3d(_AvgPool, op=pooling.avg_pool3d):
+    """`avg_pool3d`."""
+
+
+class AdaptiveMaxPool1d(_AdaptiveMaxPool, op=pooling.adaptive_max_pool1d):
+    """`adaptive_max_pool1d`."""
+
+
+class AdaptiveMaxPool2d(_AdaptiveMaxPool, op=pooling.adaptive_max_pool2d):
+    """`adaptive_max_pool2d`."""
+
+
+class AdaptiveMaxPool3d(_AdaptiveMaxPool, op=pooling.adaptive_max_pool3d):
+    """`adaptive_max_pool3d`."""
+
+
+class AdaptiveAvgPool1d(_AdaptiveAvgPool, op=pooling.adaptive_avg_pool1d):
+    """`adaptive_avg_pool1d`."""
+
+
+class AdaptiveAvgPool2d(_AdaptiveAvgPool, op=pooling.adaptive_avg_pool2d):
+    """`adaptive_avg_pool2d`."""
+
+
+class AdaptiveAvgPool3d(_AdaptiveAvgPool, op=pooling.adaptive_avg_pool3d):
+    """`adaptive_avg_pool3d`."""
+
+
+class MaxUnpool1d(_MaxUnpool, op=pooling.max_unpool1d):
+    """`max_unpool1d`."""
+
+
+class MaxUnpool2d(_MaxUnpool, op=pooling.max_unpool2d):
+    """`max_unpool2d`."""
+
+
+class MaxUnpool3d(_MaxUnpool, op=pooling.max_unpool3d):
+    """`max_unpool3d`."""
+
+
+class FractionalMaxPool2d(_FractionalMaxPool, op=fractional.fractional_max_pool2d):
+    """`fractional_max_pool2d`. It draws its windows in training or with `keep_drawing`, else u is 0.5."""
+
+
+class FractionalMaxPool3d(_FractionalMaxPool, op=fractional.fractional_max_pool3d):
+    """`fractional_max_pool3d`. It draws its windows in training or with `keep_drawing`, else u is 0.5."""
+
+
+class SegmentPool(Layer):
+    """`segment_pool`, called as `layer(x, labels)`."""
+
+    def __init__(self, reduce: str = "mean", num_segments: int | None = None, ignore_index: int = -1) -> None:
+        self.reduce, self.num_segments, self.ignore_index = reduce, num_segments, ignore_index
+
+    def forward(self, x: Operand, labels: Operand | Segments) -> Tensor:
+        return segments.segment_pool(x, labels, self.reduce, self.num_segments, self.ignore_index)
+
+
+class SegmentUnpool(Layer):
+    """`segment_unpool`, called as `layer(y, labels)`."""
+
+    def __init__(self, ignore_index: int = -1) -> None:
+        self.ignore_index = ignore_index
+
+    def forward(self, y: Operand, labels: Operand | Segments) -> Tensor:
+        return segments.segment_unpool(y, labels, self.ignore_index)
