@@ -19,11 +19,14 @@ def main() -> None:
     parser.add_argument(
         "--no-compile", action="store_true", help="leave out torch.compile, which starts slowly"
     )
+    parser.add_argument(
+        "--calls", type=int, help="calls queued in each timed run on a GPU (default: the row's own)"
+    )
     arguments = parser.parse_args()
     if unknown := [row for row in arguments.rows if row not in WORKLOADS]:
         parser.error(f"no row called {unknown[0]!r}; the rows are {', '.join(WORKLOADS)}")
-    if arguments.repeats < 1:
-        parser.error("--repeats must be at least 1")
+    if arguments.repeats < 1 or (arguments.calls is not None and arguments.calls < 1):
+        parser.error("--repeats and --calls must be at least 1")
     try:
         device = tg.zeros((), device=arguments.device).device
     except (ValueError, RuntimeError) as error:
@@ -32,7 +35,13 @@ def main() -> None:
         f"{'row':<17}{'contender':<21}{'median':>8}  {'unit':<10}{'of the floor':>12}{'best peer / this':>18}"
     )
     for row in arguments.rows or WORKLOADS:
-        times = measure(WORKLOADS[row], device, arguments.repeats, ["torch.compile"] * arguments.no_compile)
+        times = measure(
+            WORKLOADS[row],
+            device,
+            arguments.repeats,
+            ["torch.compile"] * arguments.no_compile,
+            arguments.calls,
+        )
         peers = [time for name, time in times.items() if name != FLOOR and not name.startswith(OURS)]
         for name, time in times.items():
             share = f"{times[FLOOR] / time:.0%}" if FLOOR in times else ""

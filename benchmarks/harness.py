@@ -17,6 +17,7 @@ OURS = "tapegraph"
 FLOOR = "memory floor"
 _COPIED_BYTES = 2**29
 _WARM_UP = 3
+_SLOW, _SLOW_REPEATS = 0.1, 3  # seconds a call on a GPU
 
 Run = Callable[[], Sequence[Any]]  # does the work once, and returns the arrays to compare
 
@@ -34,7 +35,9 @@ class Workload:
     gpu_calls: int = 1  # queued back to back in each timed run, as the ops of a model are
 
 
-def measure(workload: Workload, device: str, repeats: int, skip: Sequence[str] = ()) -> dict[str, float]:
+def measure(
+    workload: Workload, device: str, repeats: int, skip: Sequence[str] = (), calls: int | None = None
+) -> dict[str, float]:
     """The median time of each contender that is installed. They take turns, so that drift hits all alike."""
     runs, ours = {}, []
     for name, build in workload.contenders.items():
@@ -50,16 +53,14 @@ def measure(workload: Workload, device: str, repeats: int, skip: Sequence[str] =
     if workload.floor_bytes and device != "cpu":
         source, target = (tg.rand(_COPIED_BYTES // 4, device=device).data for _ in range(2))
         runs[FLOOR] = lambda: target.data.copy_from_device_async(source.data, _COPIED_BYTES)
-    calls = 1 if device == "cpu" else workload.gpu_calls
+    most_calls = 1 if device == "cpu" else calls or workload.gpu_calls
     times: dict[str, list[float]] = {name: [] for name in runs}
-    for _ in range(_WARM_UP + repeats):
+    for turn in range(_WARM_UP + repeats):
         for name, run in runs.items():
-            _synchronise(device)
-            start = time.perf_counter()
-            for _ in range(calls):
-                run()
-            _synchronise(device)
-            times[name].append((time.perf_counter() - start) / calls)
+            # Waiting costs nothing beside a slow call, and its time is steady after a few.
+            is_slow = device != "cpu" and turn > 0 and min(times[name]) > _SLOW
+            if not is_slow or turn < _WARM_UP + _SLOW_REPEATS:
+                times[name].append(_seconds_a_call(run, 1 if is_slow or not turn else most_calls, device))
     medians = {
         name: statistics.median(each[_WARM_UP:]) * workload.units_per_second for name, each in times.items()
     }
@@ -77,6 +78,15 @@ def describe_machine(device: str) -> str:
     parts.append(f"Python {platform.python_version()}")
     names = [name for name in (OURS, "numpy", "cupy", "torch") if name in sys.modules]
     return ", ".join(parts + [f"{name} {sys.modules[name].__version__}" for name in names])
+
+
+def _seconds_a_call(run: Run, calls: int, device: str) -> float:
+    _synchronise(device)
+    start = time.perf_counter()
+    for _ in range(calls):
+        run()
+    _synchronise(device)
+    return (time.perf_counter() - start) / calls
 
 
 def _synchronise(device: str) -> None:

@@ -21,10 +21,11 @@ _INT_INDEX_LIMIT = 2**30 - _MAX_BLOCK
 
 
 class Struct:
-    """The value of a C struct, in the structured dtype that has its layout."""
+    """The value of a C struct, from a structured dtype with its layout and the value of each field."""
 
     def __init__(self, dtype: DType, *fields: Any) -> None:
-        self.array = np.array([fields], dtype)
+        # As plain bytes, because CuPy would describe every field again at each launch.
+        self.array = np.array([fields], dtype).view(f"V{dtype.itemsize}")
 
 
 class CType(str):

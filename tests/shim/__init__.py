@@ -81,7 +81,7 @@ def _launch(entry, uses_fibers, grid, block, arguments):
     assert grid[0] > 0, "an empty launch"
     fenced, raw = [], []
     for argument in arguments:
-        if isinstance(argument, np.ndarray) and argument.dtype.names is None:
+        if isinstance(argument, np.ndarray) and argument.dtype.type is not np.void:
             memory = np.full(argument.nbytes + 2 * MARGIN, POISON, np.uint8)
             memory[MARGIN:-MARGIN] = _bytes_of(argument)
             fenced.append((argument, memory))
