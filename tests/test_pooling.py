@@ -134,10 +134,10 @@ def test_overlapping_fractional_windows_are_pytorchs(size, kernel, output, torch
         assert_equal(got, expected.numpy())
 
 
-EDGE_OFFSETS = np.array([1e-30, 1e-9, 0.25, 1 / 3, 0.5, 0.6, 0.9, 1 - 1e-9, np.nextafter(1, 0)])
+EDGE_OFFSETS = np.array([1e-30, 1e-9, 0.16, 0.25, 1 / 3, 0.5, 0.6, 2 / 3, 0.9, 1 - 1e-9, np.nextafter(1, 0)])
 
 
-@pytest.mark.parametrize("n", [1, 2, 5, 8, 12, 25])
+@pytest.mark.parametrize("n", [1, 2, 5, 8, 12, 18, 25])
 def test_every_small_fractional_size(n, device):
     """Each plane has an offset of its own. The gradient is checked against the winners' places."""
     x, u = tied((1, len(EDGE_OFFSETS), 2, n)), EDGE_OFFSETS[None, :, None].repeat(2, 2)
@@ -257,3 +257,35 @@ def test_an_infinity_stays_in_its_own_windows(name, backend):
 def test_the_last_tap_of_a_wide_window_can_win(length, backend):
     _, gx = value_and_gradients(lambda x: tg.max_pool1d(x, length), tg.arange(float(length))[None])
     assert gx.numpy()[0].nonzero()[0].tolist() == [length - 1]
+
+
+@pytest.mark.parametrize("n, m", [(18, 2), (50, 2), (60, 20), (60, 12)])
+def test_offsets_at_which_rounding_moves_an_edge(n, m, backend):
+    """A whole ratio then gives windows of other widths too."""
+    exact = np.arange(1, n // m) / (n // m)
+    u = np.concatenate([exact, np.nextafter(exact, 0), np.nextafter(exact, 1)])[:, None].repeat(2, 1)
+    x = np.broadcast_to(np.arange(2.0 * n).reshape(2, n), (len(u), 2, n))
+    for options in {"output_size": (1, m)}, {"alpha": (2, n // m)}:
+        y, gx = value_and_gradients(lambda x, options=options: tg.fractional_max_pool2d(x, u=u, **options), x)
+        expected = reference.fractional_max_pool2d(x, u=u, **options)
+        assert_equal(y, expected)
+        assert_equal(gx, [np.isin(x[0], winners) for winners in expected])
+
+
+@pytest.mark.parametrize("settings", [(9, 7, 4), ((6, 20), (9, 13), (3, 0)), (23,), (7, [])])
+def test_a_few_wide_windows(settings, torch, device):
+    x = tied((2, 23, 30))
+    assert_matches_torch(torch, "avg_pool2d", x, *settings, ceil_mode=True)
+    for dilation in 1, 3:
+        assert_matches_torch(
+            torch, "max_pool2d", x, *settings, dilation=dilation, ceil_mode=True, return_indices=True
+        )
+
+
+def test_the_mean_of_a_long_signal_keeps_its_precision(device):
+    assert_close(tg.adaptive_avg_pool1d(tg.full((2, 100_000), 0.1), 1), [[0.1]] * 2, 1e-6)
+
+
+def test_numpy_numbers_as_settings():
+    assert tg.fractional_max_pool2d(tg.ones((1, 100, 100)), output_ratio=np.float32(0.7)).shape == (1, 70, 70)
+    assert "kernel_size=array([2, 2])" in repr(nn.MaxPool2d(np.array([2, 2])))

@@ -36,7 +36,8 @@ template <int N, typename T> __device__ void store(T* to, const Pack<T, N>& valu
 template <int Team, typename A, typename Combine> __device__ A across_lanes(A value, Combine combine) {
     if constexpr (Team > 1) {
 #pragma unroll
-        for (int mask = Team / 2; mask > 0; mask /= 2) value = combine(value, __shfl_xor_sync(ALL_LANES, value, mask));
+        for (int mask = Team / 2; mask > 0; mask /= 2)
+            value = combine(value, __shfl_xor_sync(ALL_LANES, value, mask));
     }
     return value;
 }
@@ -73,7 +74,8 @@ template <typename A> struct Largest {
     template <int Team> __device__ void merge_team() {
         if constexpr (Team > 1) {
             const A top = across_lanes<Team>(value, [](A a, A b) { return beats(b, a) ? b : a; });
-            place = across_lanes<Team>(beats(top, value) ? NOWHERE : place, [](int a, int b) { return min(a, b); });
+            place = across_lanes<Team>(beats(top, value) ? NOWHERE : place,
+                                       [](int a, int b) { return min(a, b); });
             value = top;
         }
     }

@@ -18,7 +18,8 @@ __global__ void gather(const T* __restrict__ x, Walk walk, Index count, T* __res
         for (int m = 0; m < Many; ++m) {
             Index rest = first + m * WARP < count ? first + m * WARP : count - 1, from = walk.origin;
 #pragma unroll
-            for (int axis = 0; axis < Axes - 1; ++axis) from += walk.lengths[axis].take_from(rest) * Index(walk.from[axis]);
+            for (int axis = 0; axis < Axes - 1; ++axis)
+                from += walk.lengths[axis].take_from(rest) * Index(walk.from[axis]);
             values[m] = load<Width>(x + (from + rest * Index(walk.from[Axes - 1])));
         }
 #pragma unroll
@@ -33,13 +34,14 @@ __global__ void gather(const T* __restrict__ x, Walk walk, Index count, T* __res
 // The first two axes of `walk` count tiles: of columns, then of rows.
 template <typename T, int Width, int Axes, int Tile, int Block, typename Index>
 __global__ void __launch_bounds__(Block)
-transpose(const T* __restrict__ x, Walk walk, Index columns, Index rows, T* __restrict__ y, Index size) {
+    transpose(const T* __restrict__ x, Walk walk, Index columns, Index rows, T* __restrict__ y, Index size) {
     __shared__ T tile[Tile][Tile + 1];  // the spare element spreads a column over the memory banks
     constexpr int PACKS = Tile / Width, TURNS = Tile * PACKS / Block;
     const int along = threadIdx.x % PACKS * Width, across = threadIdx.x / PACKS;
     for (Index thread : tg::each(size)) {
         Index rest = thread / Block;
-        const Index column = walk.lengths[0].take_from(rest) * Tile, row = walk.lengths[1].take_from(rest) * Tile;
+        const Index column = walk.lengths[0].take_from(rest) * Tile,
+                    row = walk.lengths[1].take_from(rest) * Tile;
         const Index column_stride = walk.from[0], row_stride = walk.to[1];
         Index from = walk.origin + column * column_stride + row, to = row * row_stride + column;
 #pragma unroll
@@ -58,7 +60,8 @@ transpose(const T* __restrict__ x, Walk walk, Index columns, Index rows, T* __re
 #pragma unroll
         for (int turn = 0; turn < TURNS; ++turn) {
 #pragma unroll
-            for (int v = 0; v < Width; ++v) tile[across + turn * (Block / PACKS)][along + v] = values[turn].at[v];
+            for (int v = 0; v < Width; ++v)
+                tile[across + turn * (Block / PACKS)][along + v] = values[turn].at[v];
         }
         __syncthreads();
 #pragma unroll

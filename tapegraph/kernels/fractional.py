@@ -42,11 +42,8 @@ class Axis(NamedTuple):
     def tabled(self, is_random: bool) -> Tabled:
         mean = (self.input - self.width) / max(self.steps_between, 1)
         spacing = max(1.0, math.floor(mean) if is_random else self.ratio)
-        widest = (
-            math.ceil(mean)
-            if is_random or mean == self.ratio == round(mean)
-            else math.floor(self.ratio + ROUNDING) + 1
-        )
+        # Even a whole ratio can give a wider window, where rounding takes one start down and not the next.
+        widest = math.ceil(mean) if is_random else math.floor(self.ratio + ROUNDING) + 1
         if self.alpha and not is_random:  # the last window also takes what is left over
             widest = max(widest, self.input - math.ceil(self.alpha * max(self.output - 2, 0) - ROUNDING))
         steps = self.width or min(widest, self.input)

@@ -13,7 +13,8 @@ struct Pass {
     int pixels, tile, tiles;
 
     // The digit and the pixel at a place in the last pass's order, or in the row itself.
-    template <typename Id> __device__ int digit(const Id* ids, const int* order, unsigned at, int& pixel) const {
+    template <typename Id>
+    __device__ int digit(const Id* ids, const int* order, unsigned at, int& pixel) const {
         const bool is_inside = at < unsigned(pixels);
         pixel = !is_inside ? 0 : order ? order[at] : at;
         int key = ids[pixel] + 1;
@@ -58,19 +59,22 @@ __global__ void place_digits(const Id* __restrict__ ids, OPTIONAL const int* __r
     for (Index thread : tg::each(size)) {
         const Index row = thread / WARP / pass.tiles, base = row * pass.pixels;
         const int tile = thread / WARP % pass.tiles;
-        const unsigned start = unsigned(tile) * pass.tile, stop = min(start + pass.tile, unsigned(pass.pixels));
+        const unsigned start = unsigned(tile) * pass.tile,
+                       stop = min(start + pass.tile, unsigned(pass.pixels));
         for (unsigned first = start; first < stop; first += IN_FLIGHT * WARP) {
             int digits[IN_FLIGHT], pixels[IN_FLIGHT];
             unsigned peers[IN_FLIGHT], claimed[IN_FLIGHT] = {};
 #pragma unroll
             for (int k = 0; k < IN_FLIGHT; ++k) {
-                digits[k] = pass.digit(ids + base, order ? order + base : order, first + k * WARP + lane, pixels[k]);
+                digits[k] =
+                    pass.digit(ids + base, order ? order + base : order, first + k * WARP + lane, pixels[k]);
             }
 #pragma unroll
             for (int k = 0; k < IN_FLIGHT; ++k) {
                 peers[k] = __match_any_sync(ALL_LANES, digits[k]);
                 if (digits[k] != NO_DIGIT && lane == __ffs(peers[k]) - 1) {
-                    claimed[k] = atomicAdd(places + pass.slot(row, digits[k], tile), unsigned(__popc(peers[k])));
+                    claimed[k] =
+                        atomicAdd(places + pass.slot(row, digits[k], tile), unsigned(__popc(peers[k])));
                 }
                 __syncwarp();  // orders this turn's claims before the next one's
             }
@@ -86,8 +90,8 @@ __global__ void place_digits(const Id* __restrict__ ids, OPTIONAL const int* __r
 
 // A thread owns one segment, or the end of a row, and bisects the order for its first pixel.
 template <typename Id, typename Index>
-__global__ void find_starts(const Id* __restrict__ ids, const int* __restrict__ order, int pixels, Index edges,
-                            int* __restrict__ starts, Index size) {
+__global__ void find_starts(const Id* __restrict__ ids, const int* __restrict__ order, int pixels,
+                            Index edges, int* __restrict__ starts, Index size) {
     for (Index i : tg::each(size)) {
         const Index base = i / edges * pixels;
         const int segment = i % edges;

@@ -14,7 +14,6 @@ from tapegraph.kernels.devices import Array, Shape
 
 _PRELUDE = Path(__file__).with_name("prelude.cuh")
 _OPTIONS = ("--std=c++17",)
-_SEQUENCES, _NO_ARRAY = (list, tuple), (None,)
 _MOST_BINDINGS = 4096
 
 _bindings: dict[tuple[Any, ...], Binding] = {}
@@ -77,39 +76,11 @@ class Kernel:
         one for each element of the first output, in blocks of `block`. Other keywords set template
         parameters: a dtype that no input fixes, or a constant, which the twin gets too.
         """
-        # A launch can cost the host more than the kernel costs the GPU, so the checks' outcome is looked up.
-        given: tuple[Any, ...] = (
-            args if out is None else (*args, *out) if isinstance(out, _SEQUENCES) else (*args, out)
-        )
-        key: list[Any] = [
-            self._signature,
-            len(args),
-            tuple(shape) if type(shape) is list else shape,
-            size,
-            block,
-            *template.items(),
-        ]
+        given = args
+        if out is not None:
+            given += tuple(out) if isinstance(out, list | tuple) else (out,)
         try:
-            for position in (
-                self._input_arrays if out is None else (*self._input_arrays, *range(len(args), len(given)))
-            ):
-                array = given[position]
-                if type(array) is np.ndarray:
-                    key += array.shape, array.dtype
-                else:
-                    key += (
-                        _NO_ARRAY
-                        if array is None
-                        else (array.shape, array.dtype, array.data.device_id, type(array))
-                    )
-            bound = _bindings[tuple(key)]
-        except (AttributeError, LookupError, TypeError, ValueError) as miss:
-            bound = self._bind(args, given[len(args) :], shape, size, block, template)
-            if isinstance(miss, KeyError):
-                if len(_bindings) >= _MOST_BINDINGS:
-                    _bindings.clear()
-                _bindings[tuple(key)] = bound
-        try:
+            bound = self._bind(given, len(args), shape, size, block, template)
             values = bound.fill(given)
         except (TypeError, ValueError) as error:
             raise type(error)(f"kernel {self.name}: {error}") from None
@@ -123,11 +94,36 @@ class Kernel:
                 self._launch(like, bound, values)
         return bound.results(values)
 
-    def _bind(self, *call: Any) -> Binding:
+    def _bind(
+        self, given: Sequence[Any], count: int, shape: Any, size: Any, block: int, template: Any
+    ) -> Binding:
+        """The checks can cost the host more than the kernel costs the GPU, so like calls share them."""
+        key = [
+            self._signature,
+            count,
+            tuple(shape) if type(shape) is list else shape,
+            size,
+            block,
+            *template.items(),
+        ]
         try:
-            return Binding(self._signature, *call)
-        except (TypeError, ValueError) as error:
-            raise type(error)(f"kernel {self.name}: {error}") from None
+            for position in (*self._input_arrays, *range(count, len(given))):
+                array = given[position]
+                if array is None:
+                    key.append(None)
+                elif type(array) is np.ndarray:
+                    key += array.shape, array.dtype
+                else:
+                    key += array.shape, array.dtype, array.data.device_id, type(array)
+            return _bindings[tuple(key)]
+        except (AttributeError, LookupError, TypeError, ValueError) as miss:
+            can_share = isinstance(miss, KeyError)
+        bound = Binding(self._signature, given[:count], given[count:], shape, size, block, template)
+        if len(_bindings) >= _MOST_BINDINGS:
+            _bindings.clear()
+        if can_share:
+            _bindings[tuple(key)] = bound
+        return bound
 
     def _run_twin(self, args: Sequence[Any], bound: Binding, values: list[Any]) -> None:
         if self._twin is None:

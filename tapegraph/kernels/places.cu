@@ -21,7 +21,8 @@ __global__ void put(const T* __restrict__ y, const P* __restrict__ places, Index
 // A thread owns one index, and claims the element that it names. The last claim stays, whichever
 // comes first, so this atomic gives the same result on every run.
 template <typename Index>
-__global__ void claim(const long long* __restrict__ indices, Index count, Index length, int* owners, Index size) {
+__global__ void claim(const long long* __restrict__ indices, Index count, Index length, int* owners,
+                      Index size) {
     for (Index i : tg::each(size)) {
         const long long index = indices[i];
         if (index >= 0 && index < length) atomicMax(owners + i / count * length + index, int(i % count));
@@ -30,8 +31,8 @@ __global__ void claim(const long long* __restrict__ indices, Index count, Index 
 
 // A thread owns one index, and keeps it as a place if its claim stayed.
 template <typename P, typename Index>
-__global__ void keep_claims(const long long* __restrict__ indices, const int* __restrict__ owners, Index count,
-                            Index length, P* __restrict__ places, Index size) {
+__global__ void keep_claims(const long long* __restrict__ indices, const int* __restrict__ owners,
+                            Index count, Index length, P* __restrict__ places, Index size) {
     for (Index i : tg::each(size)) {
         const long long index = indices[i];
         const bool stays = index >= 0 && index < length && owners[i / count * length + index] == i % count;

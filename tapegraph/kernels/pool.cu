@@ -47,8 +47,9 @@ __global__ void pool(const T* __restrict__ x, Sizes sizes, OPTIONAL const int* _
 // around send to each. Gathering needs no atomics, so the result is the same on every run.
 template <typename T, typename Tap, typename G, bool Max, bool Uneven, int Many, int Width, typename Index>
 __global__ void unpool(const T* __restrict__ y, OPTIONAL const Tap* __restrict__ winners, Sizes sizes,
-                       OPTIONAL const int* __restrict__ table, OPTIONAL const tg::Acc<T>* __restrict__ divisors,
-                       tg::Acc<T> reciprocal, Index skip, T* __restrict__ x, Index size) {
+                       OPTIONAL const int* __restrict__ table,
+                       OPTIONAL const tg::Acc<T>* __restrict__ divisors, tg::Acc<T> reciprocal, Index skip,
+                       T* __restrict__ x, Index size) {
     using A = tg::Acc<T>;
     for (Index i : tg::each(size)) {
         Pack<T, Width> results[Many];
@@ -76,8 +77,9 @@ __global__ void unpool(const T* __restrict__ y, OPTIONAL const Tap* __restrict__
 
 // A thread owns one window, and turns its winning tap into an offset in the input plane.
 template <typename Tap, typename G, typename Index>
-__global__ void winner_places(const Tap* __restrict__ winners, Sizes sizes, OPTIONAL const int* __restrict__ table,
-                              long long* __restrict__ places, Index size) {
+__global__ void winner_places(const Tap* __restrict__ winners, Sizes sizes,
+                              OPTIONAL const int* __restrict__ table, long long* __restrict__ places,
+                              Index size) {
     for (Index i : tg::each(size)) {
         places[i] = typename G::template Window<Index>(i, 0, sizes, table).offset_of_tap(winners[i]);
     }

@@ -12,6 +12,7 @@ from tapegraph.kernels.common import WARP, pack_width
 from tapegraph.kernels.devices import Array, Shape
 from tapegraph.kernels.dtypes import DType
 from tapegraph.kernels.launcher import Kernel
+from tapegraph.kernels.reduce import reduce
 from tapegraph.kernels.window import Layout, Sliding, Windows
 
 Divisor = float | Array  # of every window, or an array with one for each in a plane
@@ -19,6 +20,7 @@ Divisor = float | Array  # of every window, or an array with one for each in a p
 # A thread takes as many planes as keep about this many loads in flight.
 _POOL_LOADS, _UNPOOL_LOADS, _MOST_PLANES = 18, 16, 4
 _BLOCK = 128
+_LARGE_PLANE = 1024  # too much for one warp to average
 # A warp shares a window that is at least this large, if the next one starts at least this far away.
 _TEAM_TAPS, _TEAM_STRIDE = 33, 7
 
@@ -29,6 +31,9 @@ def max_pool(x: Array, windows: Windows) -> tuple[Array, Array]:
 
 
 def average(x: Array, windows: Windows, divisor: Divisor) -> Array:
+    layout = windows.layout
+    if layout.taps > _LARGE_PLANE and layout.is_global and divisor == math.prod(layout.input):
+        return reduce(x, "mean", tuple(range(x.ndim - len(layout.axes), x.ndim)), keepdims=True)
     return _pool(x, windows, divisor)[0]
 
 

@@ -12,6 +12,7 @@ from tapegraph.kernels.elementwise import keep, widen
 from tapegraph.kernels.window import Layout, Sliding
 
 _CACHED_ELEMENTS = 2**17
+_FEW_STEPS = 4
 
 
 def pool(
@@ -86,32 +87,65 @@ def _take(x: Array, index: int, positions: Array) -> Array:
 def _maxima(x: Array, layout: Layout, table: Array, dtype: Any) -> tuple[Array, Array]:
     """The last axis goes first, so that ties fall in row-major order."""
     taps, inner = None, 1
-    has_nan = np.isnan(x.max())
     for index, axis in reversed(list(enumerate(layout.axes))):
         shape = (*x.shape[: index + 1], axis.output, *x.shape[index + 2 :])
         best, winners = np.empty(shape, x.dtype), np.empty(shape, dtype)
-        begun = axis.output  # the windows from this one on have been offered an element
-        for k, outputs, values, inner_taps in _steps(x, taps, layout, table, index):
-            offered = dtype.type(k * inner) if inner_taps is None else inner_taps + dtype.type(k * inner)
-            new = min(begun, outputs.stop) - outputs.start
-            if new > 0:
-                first, rest = _along(index, slice(new)), _along(index, slice(new, None))
-                starting = _along(index, slice(outputs.start, outputs.start + new))
-                best[starting], winners[starting] = values[first], offered[first] if offered.ndim else offered
-                values, offered, begun = (
-                    values[rest],
-                    offered[rest] if offered.ndim else offered,
-                    outputs.start,
-                )
-            here = _along(index, slice(outputs.start + max(new, 0), outputs.stop))
-            values = np.ascontiguousarray(values) if index == len(layout.axes) - 1 else values
-            wins = values > best[here]
-            if has_nan:
-                wins |= np.isnan(values) & ~np.isnan(best[here])
-            np.maximum(best[here], values, out=best[here])
-            np.maximum(winners[here], wins * offered, out=winners[here])  # later taps are larger: no branch
+        if _has_few_windows(layout, table, index):
+            for o, (first_step, inputs) in enumerate(_windows(layout, table, index)):
+                here, window = _along(index, slice(o, o + 1)), _along(index, inputs)
+                step = x[window].argmax(index + 1, keepdims=True)
+                best[here] = np.take_along_axis(x[window], step, index + 1)
+                within = 0 if taps is None else np.take_along_axis(taps[window], step, index + 1)
+                winners[here] = (step + first_step) * inner + within
+        else:
+            _maxima_by_steps(x, taps, layout, table, index, best, winners)
         x, taps, inner = best, winners, inner * axis.steps
     return x, taps
+
+
+def _maxima_by_steps(
+    x: Array, taps: Array | None, layout: Layout, table: Array, index: int, best: Array, winners: Array
+) -> None:
+    dtype, inner, has_nan = winners.dtype, math.prod(layout.kernel[index + 1 :]), np.isnan(x.max())
+    begun = layout.output[index]  # the windows from this one on have been offered an element
+    for k, outputs, values, inner_taps in _steps(x, taps, layout, table, index):
+        offered = dtype.type(k * inner) if inner_taps is None else inner_taps + dtype.type(k * inner)
+        new = min(begun, outputs.stop) - outputs.start
+        if new > 0:
+            first, rest = _along(index, slice(new)), _along(index, slice(new, None))
+            starting = _along(index, slice(outputs.start, outputs.start + new))
+            best[starting], winners[starting] = values[first], offered[first] if offered.ndim else offered
+            values, offered, begun = (
+                values[rest],
+                offered[rest] if offered.ndim else offered,
+                outputs.start,
+            )
+        here = _along(index, slice(outputs.start + max(new, 0), outputs.stop))
+        values = np.ascontiguousarray(values) if index == len(layout.axes) - 1 else values
+        wins = values > best[here]
+        if has_nan:
+            wins |= np.isnan(values) & ~np.isnan(best[here])
+        np.maximum(best[here], values, out=best[here])
+        np.maximum(winners[here], wins * offered, out=winners[here])  # later taps are larger: no branch
+
+
+def _has_few_windows(layout: Layout, table: Array, index: int) -> bool:
+    """Whether a loop over an axis's windows is shorter than one over their steps."""
+    axis = layout.axes[index]
+    return axis.steps > max(axis.output, _FEW_STEPS) and (isinstance(axis, Sliding) or len(table) == 1)
+
+
+def _windows(layout: Layout, table: Array, index: int) -> Iterator[tuple[int, slice]]:
+    """For each window along an axis: its first real step, and the elements that it reads."""
+    axis = layout.axes[index]
+    if not isinstance(axis, Sliding):
+        starts, stops, _ = layout.columns(table, index)
+        yield from ((0, slice(*ends)) for ends in zip(starts[0].tolist(), stops[0].tolist(), strict=True))
+        return
+    for o in range(axis.output):
+        start = o * axis.stride - axis.padding
+        first = max(0, -(start // axis.dilation))
+        yield first, slice(start + first * axis.dilation, start + axis.span, axis.dilation)
 
 
 def _steps(
@@ -146,8 +180,9 @@ def _steps(
 def _sums(x: Array, layout: Layout, table: Array) -> Array:
     """The first axis goes first, which leaves the least for the strided passes along the last."""
     for index, axis in enumerate(layout.axes):
-        if axis.output == 1 and isinstance(axis, Sliding) and axis.steps == axis.input and not axis.padding:
-            x = x.sum(index + 1, keepdims=True)
+        if _has_few_windows(layout, table, index):
+            windows = [x[_along(index, inputs)] for _, inputs in _windows(layout, table, index)]
+            x = np.stack([window.sum(index + 1) for window in windows], index + 1)
             continue
         total = np.zeros((*x.shape[: index + 1], axis.output, *x.shape[index + 2 :]), x.dtype)
         for k, outputs, values, _ in _steps(x, None, layout, table, index):
@@ -165,9 +200,12 @@ def _spread(y: Array, layout: Layout, table: Array, out: Array) -> None:
         is_tiling = isinstance(axis, Sliding) and axis == Sliding(
             axis.output * axis.steps, axis.output, axis.steps, axis.steps
         )
-        if not is_tiling:
+        if not is_tiling or _has_few_windows(layout, table, index):
             x[...] = 0
-        if isinstance(axis, Sliding):
+        if _has_few_windows(layout, table, index):
+            for o, (_, inputs) in enumerate(_windows(layout, table, index)):
+                x[_along(index, inputs)] += y[_along(index, slice(o, o + 1))]
+        elif isinstance(axis, Sliding):
             for outputs, inputs in map(axis.step_slices, range(axis.steps)):
                 if is_tiling:
                     x[_along(index, inputs)] = y

@@ -29,9 +29,15 @@ struct bfloat16 {
     __device__ operator float() const { return __uint_as_float(unsigned(bits) << 16); }
 };
 
-template <typename T> struct Accumulator { using type = T; };
-template <> struct Accumulator<float16> { using type = float; };
-template <> struct Accumulator<bfloat16> { using type = float; };
+template <typename T> struct Accumulator {
+    using type = T;
+};
+template <> struct Accumulator<float16> {
+    using type = float;
+};
+template <> struct Accumulator<bfloat16> {
+    using type = float;
+};
 
 // The type in which arithmetic on T is done.
 template <typename T> using Acc = typename Accumulator<T>::type;

@@ -10,7 +10,7 @@ from tapegraph.kernels.elementwise import cast, widen
 from tapegraph.kernels.launcher import Kernel
 
 _HOW = {"sum": 0, "mean": 0, "max": 1, "min": 2}
-_SMALLEST = 2**19  # below this, CuPy's single launch is quicker than our passes
+_SMALLEST = 2**17  # below this, CuPy's single launch is quicker than our passes
 _LONGEST_RUN = 1024  # of float32 additions one after another; NumPy sums a longer one in float64
 _SHORTEST_ROW = 256
 _THREADS = 2**18  # enough to fill a large GPU
@@ -22,22 +22,17 @@ def reduce(x: Array, method: str, axes: Shape, keepdims: bool = False) -> Array:
     if x.dtype not in dtypes.FLOATS:
         return getattr(x, method)(axis=axes, keepdims=keepdims)
     count = math.prod([x.shape[axis] for axis in axes])
-    if (
-        method in ("sum", "mean")
-        and count > _LONGEST_RUN
-        and not launcher.launches(x)
-        and _serial_adds(x, axes) > _LONGEST_RUN
-    ):
-        return cast(getattr(widen(x), method)(axis=axes, keepdims=keepdims, dtype=dtypes.float64), x.dtype)
-    if (
-        method not in _HOW
-        or x.size < _SMALLEST
-        or count == 1
-        or not launcher.launches(x)
-        or _suits_cupy(x, axes)
-    ):
-        return cast(getattr(widen(x), method)(axis=axes, keepdims=keepdims), x.dtype)
+    options = {}
+    if not launcher.launches(x):
+        if method in ("sum", "mean") and count > _LONGEST_RUN and _serial_adds(x, axes) > _LONGEST_RUN:
+            options["dtype"] = dtypes.float64
+    elif method in _HOW and x.size >= _SMALLEST and count > 1 and not _suits_cupy(x, axes):
+        y = _in_passes(x, method, axes, count)
+        return y if keepdims else y.squeeze(axes)
+    return cast(getattr(widen(x), method)(axis=axes, keepdims=keepdims, **options), x.dtype)
 
+
+def _in_passes(x: Array, method: str, axes: Shape, count: int) -> Array:
     # Take the axes in the order that they lie in memory, so that a permuted view needs no copy.
     order = sorted(range(x.ndim), key=lambda axis: -abs(x.strides[axis]))
     runs = itertools.groupby([axis for axis in order if x.shape[axis] > 1], axes.__contains__)
@@ -52,23 +47,12 @@ def reduce(x: Array, method: str, axes: Shape, keepdims: bool = False) -> Array:
             wanted = max(-(-_THREADS // (outer * inner)), -(-_SECTOR // inner))
             parts = 1 if rows <= _MOST_ROWS_ALONE else min(wanted, rows // _FEWEST_ROWS_A_PART)
             is_last = parts == left == 1
-            divisor, dtype = (
-                count if is_last and method == "mean" else 1,
-                x.dtype if is_last else dtypes.accumulator(x.dtype),
-            )
-            y = _REDUCE(
-                y,
-                rows * inner,
-                parts * inner,
-                divisor,
-                shape=(outer * parts * inner,),
-                Out=dtype,
-                How=_HOW[method],
-            )
+            divisor = count if is_last and method == "mean" else 1
+            dtype, shape = x.dtype if is_last else dtypes.accumulator(x.dtype), (outer * parts * inner,)
+            y = _REDUCE(y, rows * inner, parts * inner, divisor, shape=shape, Out=dtype, How=_HOW[method])
             rows = parts
     y = y.reshape([1 if axis in axes else x.shape[axis] for axis in order])
-    y = y.transpose(sorted(range(x.ndim), key=order.__getitem__))
-    return y if keepdims else y.squeeze(axes)
+    return y.transpose(sorted(range(x.ndim), key=order.__getitem__))
 
 
 def _suits_cupy(x: Array, axes: Shape) -> bool:

@@ -26,10 +26,18 @@ struct Moments {
     }
 };
 
-template <typename A, int How> struct StateFor { using type = Sum<A>; };
-template <typename A> struct StateFor<A, MAX> { using type = Largest<A>; };
-template <typename A> struct StateFor<A, MIN> { using type = Largest<A>; };
-template <typename A> struct StateFor<A, MOMENTS> { using type = Moments; };
+template <typename A, int How> struct StateFor {
+    using type = Sum<A>;
+};
+template <typename A> struct StateFor<A, MAX> {
+    using type = Largest<A>;
+};
+template <typename A> struct StateFor<A, MIN> {
+    using type = Largest<A>;
+};
+template <typename A> struct StateFor<A, MOMENTS> {
+    using type = Moments;
+};
 
 // One segment, in a group of channels of one row.
 template <typename T, int How, int Channels, typename Index> struct Job {
@@ -65,10 +73,13 @@ template <typename T, int How, int Channels, typename Index> struct Job {
     }
     __device__ int head_piece() const { return start / PIECE + 1; }
     __device__ int head_stop() const { return min(stop, (head_piece() + 1) * PIECE); }
-    __device__ Index partial(int c, int piece, const Extent& extent) const { return plane(c) * extent.pieces + piece; }
+    __device__ Index partial(int c, int piece, const Extent& extent) const {
+        return plane(c) * extent.pieces + piece;
+    }
 
     // `extra` takes the winning pixel, or the variance.
-    template <typename Out, typename Extra> __device__ void finish(Out* y, Extra* extra, const Extent& extent) const {
+    template <typename Out, typename Extra>
+    __device__ void finish(Out* y, Extra* extra, const Extent& extent) const {
         const int n = max(stop - start, 1);
 #pragma unroll
         for (int c = 0; c < Channels; ++c) {
@@ -92,16 +103,18 @@ template <typename T, int How, int Channels, typename Index> struct Job {
 // Neighbouring teams own neighbouring segments, so what one leaves of a cache line serves the next.
 template <typename T, typename Id, typename Out, typename Extra, int How, int Channels, int Team, int Turns,
           typename Index>
-__global__ void pool_segments(const T* __restrict__ x, const Id* __restrict__ ids, const int* __restrict__ order,
-                              const int* __restrict__ starts, Extent extent, Out* __restrict__ y,
-                              Extra* __restrict__ extra, double* __restrict__ partials, Index size) {
+__global__ void pool_segments(const T* __restrict__ x, const Id* __restrict__ ids,
+                              const int* __restrict__ order, const int* __restrict__ starts, Extent extent,
+                              Out* __restrict__ y, Extra* __restrict__ extra, double* __restrict__ partials,
+                              Index size) {
     using Work = Job<T, How, Channels, Index>;
     for (Index thread : tg::each(size)) {
         Work job(thread / Team, extent);
         const int member = thread % Team, piece = job.item - extent.count;
         const Index base = job.row * extent.pixels;
         if (job.row < extent.rows) {
-            job.choose(piece < 0 ? job.item : ids[base + order[base + piece * PIECE]], x, order, starts, extent);
+            job.choose(piece < 0 ? job.item : ids[base + order[base + piece * PIECE]], x, order, starts,
+                       extent);
         }
         const bool is_tail = piece > job.head_piece() && job.segment >= 0;
         const int begin = piece < 0 ? job.start : piece * PIECE;
@@ -124,8 +137,10 @@ __global__ void pool_segments(const T* __restrict__ x, const Id* __restrict__ id
 #pragma unroll
                 for (int c = 0; c < Channels; ++c) {
                     const tg::Acc<T> value = values[t][c];
-                    if constexpr (How == MOMENTS) job.states[c].offer(is_real ? value - job.origins[c] : 0, 0);
-                    else if constexpr (How >= MAX) job.states[c].offer(How == MAX ? value : -value, pixels[t]);
+                    if constexpr (How == MOMENTS)
+                        job.states[c].offer(is_real ? value - job.origins[c] : 0, 0);
+                    else if constexpr (How >= MAX)
+                        job.states[c].offer(How == MAX ? value : -value, pixels[t]);
                     else job.states[c].offer(is_real ? value : 0, 0);
                 }
             }
@@ -148,9 +163,10 @@ __global__ void pool_segments(const T* __restrict__ x, const Id* __restrict__ id
 
 // A warp owns one piece. If a long segment's head ends there, it merges that segment's partial states.
 template <typename T, typename Id, typename Out, typename Extra, int How, int Channels, typename Index>
-__global__ void join_pieces(const T* __restrict__ x, const Id* __restrict__ ids, const int* __restrict__ order,
-                            const int* __restrict__ starts, const double* __restrict__ partials, Extent extent,
-                            Out* __restrict__ y, Extra* __restrict__ extra, Index size) {
+__global__ void join_pieces(const T* __restrict__ x, const Id* __restrict__ ids,
+                            const int* __restrict__ order, const int* __restrict__ starts,
+                            const double* __restrict__ partials, Extent extent, Out* __restrict__ y,
+                            Extra* __restrict__ extra, Index size) {
     using Work = Job<T, How, Channels, Index>;
     for (Index thread : tg::each(size)) {
         Work job(thread / WARP, extent);
@@ -160,7 +176,8 @@ __global__ void join_pieces(const T* __restrict__ x, const Id* __restrict__ ids,
         for (int piece = job.item + thread % WARP; piece <= (job.stop - 1) / PIECE; piece += WARP) {
 #pragma unroll
             for (int c = 0; c < Channels; ++c) {
-                job.states[c].merge(reinterpret_cast<const typename Work::State*>(partials)[job.partial(c, piece, extent)]);
+                job.states[c].merge(
+                    reinterpret_cast<const typename Work::State*>(partials)[job.partial(c, piece, extent)]);
             }
         }
 #pragma unroll
@@ -172,10 +189,12 @@ __global__ void join_pieces(const T* __restrict__ x, const Id* __restrict__ ids,
 // The adjoints. A thread owns Width neighbouring pixels in Channels channels, and gives each its segment's
 // y: whole for SUM, shared out for MEAN, only to the winner for MAX, and for MOMENTS plus slope * (x - mean).
 // `extra` holds the winners or the slopes. An item is a pack here.
-template <typename T, typename Y, typename Id, typename Extra, int How, int Channels, int Width, typename Index>
-__global__ void spread(const Y* __restrict__ y, const Id* __restrict__ ids, OPTIONAL const int* __restrict__ starts,
-                       OPTIONAL const Extra* __restrict__ extra, OPTIONAL const double* __restrict__ means,
-                       OPTIONAL const T* __restrict__ x, Extent extent, T* __restrict__ out, Index size) {
+template <typename T, typename Y, typename Id, typename Extra, int How, int Channels, int Width,
+          typename Index>
+__global__ void spread(const Y* __restrict__ y, const Id* __restrict__ ids,
+                       OPTIONAL const int* __restrict__ starts, OPTIONAL const Extra* __restrict__ extra,
+                       OPTIONAL const double* __restrict__ means, OPTIONAL const T* __restrict__ x,
+                       Extent extent, T* __restrict__ out, Index size) {
     using A = tg::Acc<T>;
     for (Index thread : tg::each(size)) {
         const Job<T, SUM, Channels, Index> job(thread, extent);
@@ -206,7 +225,8 @@ __global__ void spread(const Y* __restrict__ y, const Id* __restrict__ ids, OPTI
         }
 #pragma unroll
         for (int c = 0; c < Channels; ++c) {
-            if (c <= job.last_channel) store(out + job.plane(c) * extent.pixels + job.item * Width, results[c]);
+            if (c <= job.last_channel)
+                store(out + job.plane(c) * extent.pixels + job.item * Width, results[c]);
         }
     }
 }

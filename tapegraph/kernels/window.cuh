@@ -33,7 +33,9 @@ template <int Steps, int Stride, int Padding, int Dilation, bool Overhangs, int 
     static constexpr bool OVERHANGS = Overhangs;
     template <int N> static constexpr bool HAS_FIXED_DISTANCES = N % Stride == 0;
 
-    template <typename Index> __device__ static Index start(Line<Index>, Index o) { return o * Stride - Padding; }
+    template <typename Index> __device__ static Index start(Line<Index>, Index o) {
+        return o * Stride - Padding;
+    }
     template <typename Index> __device__ static int steps(Line<Index>, Index) { return Steps; }
     template <typename Index> __device__ static Index last(Line<Index>, Index i) {
         return sizeof(Index) == 4 ? Index(unsigned(i + Padding) / Stride) : (i + Padding) / Stride;
@@ -50,7 +52,9 @@ template <int Steps, bool IsFixedWidth, int Reach> struct Tabled {
     static constexpr bool OVERHANGS = false;
     template <int N> static constexpr bool HAS_FIXED_DISTANCES = false;
 
-    template <typename Index> __device__ static Index start(Line<Index> line, Index o) { return *line.entry(o); }
+    template <typename Index> __device__ static Index start(Line<Index> line, Index o) {
+        return *line.entry(o);
+    }
     template <typename Index> __device__ static int steps(Line<Index> line, Index o) {
         return IsFixedWidth ? Steps : o < 0 ? 0 : *line.entry(line.windows + o) - *line.entry(o);
     }
@@ -100,7 +104,8 @@ template <int Axes, typename Z, typename Y, typename X> struct Geometry {
         const Sizes& sizes;
         const int* table;
 
-        __device__ Point(Index flat, Index skip, const Divider (&lengths)[3], const Sizes& sizes, const int* tables)
+        __device__ Point(Index flat, Index skip, const Divider (&lengths)[3], const Sizes& sizes,
+                         const int* tables)
             : sizes(sizes), table(tables) {
 #pragma unroll
             for (int axis = 2; axis >= 3 - Axes; --axis) {
@@ -134,9 +139,8 @@ template <int Axes, typename Z, typename Y, typename X> struct Geometry {
             constexpr bool UNROLL = TAPS <= MOST_UNROLLED;
             count_up<UNROLL, Z::STEPS>(steps[0], [&](int kz) {
                 count_up<UNROLL, Y::STEPS>(steps[1], [&](int ky) {
-                    count_up<UNROLL, X::STEPS>(steps[2], [&](int kx) {
-                        visit(tap(kz, ky, kx), read(x, plane, fill, kz, ky, kx));
-                    });
+                    count_up<UNROLL, X::STEPS>(
+                        steps[2], [&](int kx) { visit(tap(kz, ky, kx), read(x, plane, fill, kz, ky, kx)); });
                 });
             });
         }
@@ -156,10 +160,13 @@ template <int Axes, typename Z, typename Y, typename X> struct Geometry {
             }
         }
 
-        __device__ int first_real_tap() const { return tap(first_real<Z>(0), first_real<Y>(1), first_real<X>(2)); }
+        __device__ int first_real_tap() const {
+            return tap(first_real<Z>(0), first_real<Y>(1), first_real<X>(2));
+        }
 
         __device__ Index offset_of_tap(int tap) const {
-            return row_offset(tap / X::STEPS / Y::STEPS, tap / X::STEPS % Y::STEPS) + tap % X::STEPS * X::DILATION;
+            return row_offset(tap / X::STEPS / Y::STEPS, tap / X::STEPS % Y::STEPS) +
+                   tap % X::STEPS * X::DILATION;
         }
 
       private:
@@ -171,15 +178,19 @@ template <int Axes, typename Z, typename Y, typename X> struct Geometry {
             return start[axis] + Index(k) * Axis::DILATION;
         }
         template <typename Axis> __device__ int first_real(int axis) const {
-            return Axis::OVERHANGS && start[axis] < 0 ? unsigned(Axis::DILATION - 1 - start[axis]) / Axis::DILATION : 0;
+            return Axis::OVERHANGS && start[axis] < 0
+                       ? unsigned(Axis::DILATION - 1 - start[axis]) / Axis::DILATION
+                       : 0;
         }
         template <typename Axis> __device__ bool holds(int axis, int k) const {
-            return (k < steps[axis]) & (!Axis::OVERHANGS | is_below(position<Axis>(axis, k), this->inputs[axis]));
+            return (k < steps[axis]) &
+                   (!Axis::OVERHANGS | is_below(position<Axis>(axis, k), this->inputs[axis]));
         }
         __device__ Index row_offset(int kz, int ky) const {
             return (position<Z>(0, kz) * this->inputs[1] + position<Y>(1, ky)) * this->inputs[2] + start[2];
         }
-        template <typename T, typename A> __device__ A read(const T* x, Index plane, A fill, int kz, int ky, int kx) const {
+        template <typename T, typename A>
+        __device__ A read(const T* x, Index plane, A fill, int kz, int ky, int kx) const {
             const T* row = step_by(x, plane, row_offset(kz, ky));
             return holds<Z>(0, kz) & holds<Y>(1, ky) & holds<X>(2, kx) ? A(row[kx * X::DILATION]) : fill;
         }
@@ -222,21 +233,24 @@ template <int Axes, typename Z, typename Y, typename X> struct Geometry {
                     const Index row = ((z - z_back) * this->outputs[1] + y - y_back) * this->outputs[2];
                     const int row_tap = tap(unsigned(dz) / Z::DILATION, unsigned(dy) / Y::DILATION, 0);
                     for_covering<X, Width>(2, [&](bool has_x, Index x, int back, int dx, int steps) {
-                        visit(Meeting<Index, Width>{bool(has_row & has_x), row + x, back, row_tap, dx, steps});
+                        visit(
+                            Meeting<Index, Width>{bool(has_row & has_x), row + x, back, row_tap, dx, steps});
                     });
                 });
             });
         }
 
       private:
-        template <typename Axis, int N, typename Visit> __device__ void for_covering(int axis, Visit visit) const {
+        template <typename Axis, int N, typename Visit>
+        __device__ void for_covering(int axis, Visit visit) const {
             const Line<Index> line = this->along(axis);
             const Index i = this->at[axis], last = Axis::last(line, i + N - 1);
-            count_up<Z::REACH * Y::REACH * X::REACH <= MOST_UNROLLED, Axis::REACH>(Axis::REACH, [&](int back) {
-                const bool exists = is_below(last - back, this->outputs[axis]);
-                const int distance = Axis::template distance<N>(line, i, back);
-                visit(exists, last, back, distance, Axis::steps(line, last - back));
-            });
+            count_up<Z::REACH * Y::REACH * X::REACH <= MOST_UNROLLED, Axis::REACH>(
+                Axis::REACH, [&](int back) {
+                    const bool exists = is_below(last - back, this->outputs[axis]);
+                    const int distance = Axis::template distance<N>(line, i, back);
+                    visit(exists, last, back, distance, Axis::steps(line, last - back));
+                });
         }
     };
 };

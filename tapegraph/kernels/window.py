@@ -138,6 +138,10 @@ class Layout(Struct):
         stride = 0 if is_table_shared else self.table_width
         super().__init__(_SIZES, *dividers, [0] * lead + self.table_at, stride)
         self.has_empty_window = any(isinstance(axis, Sliding) and axis.has_empty_window for axis in axes)
+        self.is_global = all(  # one window, which holds the whole plane
+            axis.output == axis.dilation == 1 and axis.steps >= axis.input + getattr(axis, "padding", 0)
+            for axis in axes
+        )
         self._c_types: dict[int, CType] = {}
 
     def reach(self, width: int) -> int:

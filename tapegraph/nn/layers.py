@@ -21,7 +21,7 @@ class Layer(Module):
         for name, parameter in inspect.signature(type(self)).parameters.items():
             value = vars(self).get(name, parameter.default)
             value = value is not None if name == "bias" else value
-            if not isinstance(value, Tensor) and value != parameter.default:
+            if not isinstance(value, Tensor) and repr(value) != repr(parameter.default):
                 settings.append(f"{name}={value!r}")
         return ", ".join(settings)
 

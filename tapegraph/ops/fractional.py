@@ -110,7 +110,10 @@ def _numbers(name: str, value: Any, ndim: int) -> list[float]:
         raise TypeError(f"expected {name} to be a number or {ndim} numbers, got {value!r}")
     if len(values) not in (1, ndim) or not all(map(math.isfinite, values)):
         raise ValueError(f"expected {name} to be one or {ndim} finite numbers, got {value!r}")
-    return [float(each) for each in values] * (ndim // len(values))
+    # By way of its digits, so that a float32 0.7 is not 0.69999999.
+    return [float(str(each) if isinstance(each, np.floating) else each) for each in values] * (
+        ndim // len(values)
+    )
 
 
 def _offsets(u: Operand | None, planes: Shape, ndim: int, device: str) -> Array:

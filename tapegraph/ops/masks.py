@@ -39,7 +39,10 @@ def mask_split(
         if array.ndim < 2:
             raise ValueError(f"expected labels (N, *spatial), got shape {array.shape}")
         shapes = Labelled(x.shape, array.shape)
-        if array.dtype in dtypes.FLOATS and (bad := array[array != array.round()]).size:
+        if (
+            array.dtype in dtypes.FLOATS
+            and (bad := array[(array != array.round()) | (abs(array) == np.inf)]).size
+        ):
             raise ValueError(
                 f"expected whole numbers as labels, got {bad[0]}; resize a mask by nearest neighbour"
             )
@@ -66,7 +69,7 @@ def _mask_split(
         gx = None if g_values is None else _pick(g_values, ids, shapes)
         if g_squares is not None:
             counted = (ids >= 0).reshape(len(ids), *[1] * (x.ndim - ids.ndim), *ids.shape[1:])
-            through_squares = 2 * keep(x, counted) * _pick(g_squares, ids, shapes)
+            through_squares = keep(x, counted) * _pick(g_squares, ids, shapes) * 2
             gx = through_squares if gx is None else gx + through_squares
         return zeros_like(x) if gx is None else gx
 

@@ -105,7 +105,7 @@ def _max_unpool(
             f"got {given.dtype} of shape {given.shape}"
         )
     ndim, planes = form.ndim, x.shape[: -form.ndim]
-    strides = per_axis("stride", kernel_size if stride is None else stride, ndim)
+    strides = per_axis("stride", _stride_or(kernel_size, stride), ndim)
     settings = (
         x.shape[-ndim:],
         per_axis("kernel_size", kernel_size, ndim),
@@ -152,7 +152,7 @@ def _sliding(
     ceil: bool,
 ) -> Windows:
     windows = window.sliding(
-        x.shape[-form.ndim :], kernel, kernel if stride is None else stride, padding, dilation, ceil
+        x.shape[-form.ndim :], kernel, _stride_or(kernel, stride), padding, dilation, ceil
     )
     layout = windows.layout
     if layout.has_empty_window:
@@ -165,6 +165,10 @@ def _sliding(
             f"expected padding of at most half the window, got {padding} for kernel_size {kernel}"
         )
     return windows
+
+
+def _stride_or(kernel: PerAxis, stride: PerAxis | None) -> PerAxis:
+    return kernel if stride is None or (isinstance(stride, tuple | list) and not stride) else stride
 
 
 def _adaptive(form: Form, x: Tensor, output_size: OutputSize) -> Windows:
