@@ -1,4 +1,5 @@
 import argparse
+import contextlib
 
 import tapegraph as tg
 from benchmarks import small, spatial
@@ -31,6 +32,11 @@ def main() -> None:
         device = tg.zeros((), device=arguments.device).device
     except (ValueError, RuntimeError) as error:
         parser.error(str(error))
+    with contextlib.suppress(ImportError):
+        import torch
+
+        # Handing backward to PyTorch's own thread can take longer than a whole row.
+        torch.autograd.set_multithreading_enabled(False)
     print(
         f"{'row':<17}{'contender':<21}{'median':>8}  {'unit':<10}{'of the floor':>12}{'best peer / this':>18}"
     )

@@ -81,6 +81,8 @@ def describe_machine(device: str) -> str:
 
 
 def _seconds_a_call(run: Run, calls: int, device: str) -> float:
+    if calls > 1:
+        run()  # the last contender has left the host's caches cold
     _synchronise(device)
     start = time.perf_counter()
     for _ in range(calls):

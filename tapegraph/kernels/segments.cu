@@ -15,6 +15,19 @@ struct Extent {
     int pixels, count, pieces;
 };
 
+// Reads one element, and has the L2 cache fetch its whole line, the rest of which other teams soon need.
+template <typename T> __device__ T read_with_line(const T* from) {
+#if __CUDA_ARCH__ >= 750
+    T value;
+    if constexpr (sizeof(T) == 2) asm("ld.global.nc.L2::128B.b16 %0, [%1];" : "=h"(value.bits) : "l"(from));
+    else if constexpr (sizeof(T) == 4) asm("ld.global.nc.L2::128B.f32 %0, [%1];" : "=f"(value) : "l"(from));
+    else asm("ld.global.nc.L2::128B.f64 %0, [%1];" : "=d"(value) : "l"(from));
+    return value;
+#else
+    return *from;
+#endif
+}
+
 // Sums of deviations from one of the segment's own values, so data far from zero loses nothing.
 struct Moments {
     double sum = 0, squares = 0;
@@ -129,7 +142,8 @@ __global__ void pool_segments(const T* __restrict__ x, const Id* __restrict__ id
 #pragma unroll
             for (int t = 0; t < Turns; ++t) {
 #pragma unroll
-                for (int c = 0; c < Channels; ++c) values[t][c] = x[job.plane(c) * extent.pixels + pixels[t]];
+                for (int c = 0; c < Channels; ++c)
+                    values[t][c] = read_with_line(x + (job.plane(c) * extent.pixels + pixels[t]));
             }
 #pragma unroll
             for (int t = 0; t < Turns; ++t) {

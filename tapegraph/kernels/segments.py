@@ -22,11 +22,7 @@ _EXTENT = np.dtype(
 )
 _CHANNELS = 4  # that a thread takes
 # From this mean size of a segment on: the lanes that share one, and the pixels that each has in flight.
-_TEAMS = [
-    (128, WARP, 4),
-    (16, 8, 2),
-    (0, 1, 2),
-]
+_TEAMS = [(128, WARP, 4), (16, 8, 2), (0, 1, 2)]
 
 
 def total(x: Array, partition: Partition, how: str) -> Array:
