@@ -20,7 +20,7 @@ from tapegraph.kernels.elementwise import cast
 from tapegraph.kernels.indexing import Selection
 
 # Where a tensor's gradient goes: nowhere, to its `.grad`, or on through the record that made it.
-# An EDITED tensor is a result that was then changed in place, so its record no longer describes it.
+# An EDITED tensor is a result changed in place, which its record does not describe.
 CONSTANT, LEAF, RESULT, EDITED = range(4)
 
 # Graphs know tensors by key, and tensors know no graph, so there are no cycles. Keys only grow.
