@@ -2,10 +2,10 @@ import argparse
 import contextlib
 
 import tapegraph as tg
-from benchmarks import small, spatial
-from benchmarks.harness import FLOOR, OURS, describe_machine, measure
+from benchmarks import msd, small, spatial
+from benchmarks.harness import COMPILED, FLOOR, OURS, describe_machine, measure
 
-WORKLOADS = {workload.name: workload for workload in small.WORKLOADS + spatial.WORKLOADS}
+WORKLOADS = {workload.name: workload for workload in small.WORKLOADS + spatial.WORKLOADS + msd.WORKLOADS}
 
 
 def main() -> None:
@@ -39,13 +39,17 @@ def main() -> None:
         torch.autograd.set_multithreading_enabled(False)
     print(
         f"{'row':<17}{'contender':<21}{'median':>8}  {'unit':<10}{'of the floor':>12}{'best peer / this':>18}"
+        f"{'peak MiB':>10}"
     )
     for row in arguments.rows or WORKLOADS:
-        times = measure(
+        if WORKLOADS[row].needs_gpu and device == "cpu":
+            print(f"{row:<17}needs a GPU")
+            continue
+        times, peaks = measure(
             WORKLOADS[row],
             device,
             arguments.repeats,
-            ["torch.compile"] * arguments.no_compile,
+            [COMPILED] * arguments.no_compile,
             arguments.calls,
         )
         peers = [time for name, time in times.items() if name != FLOOR and not name.startswith(OURS)]
@@ -53,6 +57,7 @@ def main() -> None:
             share = f"{times[FLOOR] / time:.0%}" if FLOOR in times else ""
             ratio = f"{min(peers) / time:.2f}" if peers and name.startswith(OURS) else ""
             line = f"{row:<17}{name:<21}{time:>8.3f}  {WORKLOADS[row].unit:<10}{share:>12}{ratio:>18}"
+            line += f"{peaks[name] / 2**20:>10.0f}" if name in peaks else ""
             print(line.rstrip(), flush=True)
     print(f"on {device}: {describe_machine(device)}")
 

@@ -6,25 +6,30 @@ import platform
 import statistics
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import tapegraph as tg
 
 OURS = "tapegraph"
 FLOOR = "memory floor"
+COMPILED = "torch.compile"
 _COPIED_BYTES = 2**29
 _WARM_UP = 3
 _SLOW, _SLOW_REPEATS = 0.1, 3  # seconds a call on a GPU
 
-Run = Callable[[], Sequence[Any]]  # does the work once, and returns the arrays to compare
+Run = Callable[[], Iterable[Any]]  # does the work once, and returns the arrays to compare
+
+
+class Unavailable(Exception):
+    """A contender cannot run on this device."""
 
 
 @dataclass(frozen=True)
 class Workload:
-    """`contenders` each build a run for a device, from the same inputs. One may raise ImportError."""
+    """`contenders` each build a run for a device, from the same inputs. One may be missing."""
 
     name: str
     contenders: dict[str, Callable[[str], Run]]
@@ -33,22 +38,33 @@ class Workload:
     tolerance: float = 1e-4
     floor_bytes: Callable[[str], int] | None = None  # the least that it must read and write
     gpu_calls: int = 1  # queued back to back in each timed run, as the ops of a model are
+    needs_gpu: bool = False
+    shows_memory: bool = False
+
+
+class Measured(NamedTuple):
+    times: dict[str, float]
+    peaks: dict[str, int]  # bytes of GPU memory
 
 
 def measure(
     workload: Workload, device: str, repeats: int, skip: Sequence[str] = (), calls: int | None = None
-) -> dict[str, float]:
+) -> Measured:
     """The median time of each contender that is installed. They take turns, so that drift hits all alike."""
-    runs, ours = {}, []
+    runs, peaks, ours = {}, {}, []
     for name, build in workload.contenders.items():
         try:
             if name not in skip:
+                if workload.shows_memory and device != "cpu":
+                    peak = _watch_our_memory() if name.startswith(OURS) else _watch_torch_memory()
                 runs[name] = build(device)
                 results = [tg.from_dlpack(x.detach()) for x in runs[name]()]
                 ours = ours or results
                 if not all(_agree(*pair, workload.tolerance) for pair in zip(ours, results, strict=True)):
                     raise AssertionError(f"{workload.name}: {OURS} and {name} give different results")
-        except ImportError as error:
+                if workload.shows_memory and device != "cpu":
+                    peaks[name] = peak(runs[name])
+        except (ImportError, Unavailable) as error:
             print(f"{workload.name}: skipping {name} ({error})", file=sys.stderr)
     if workload.floor_bytes and device != "cpu":
         source, target = (tg.rand(_COPIED_BYTES // 4, device=device).data for _ in range(2))
@@ -66,7 +82,7 @@ def measure(
     }
     if FLOOR in medians:
         medians[FLOOR] *= workload.floor_bytes(device) / (2 * _COPIED_BYTES)
-    return medians
+    return Measured(medians, peaks)
 
 
 def describe_machine(device: str) -> str:
@@ -78,6 +94,37 @@ def describe_machine(device: str) -> str:
     parts.append(f"Python {platform.python_version()}")
     names = [name for name in (OURS, "numpy", "cupy", "torch") if name in sys.modules]
     return ", ".join(parts + [f"{name} {sys.modules[name].__version__}" for name in names])
+
+
+def _watch_our_memory() -> Callable[[Run], int]:
+    """All that the pool takes from here until the end of another run, gaps included."""
+    pool = sys.modules["cupy"].get_default_memory_pool()
+    pool.free_all_blocks()
+    before = pool.total_bytes()
+
+    def peak(run: Run) -> int:
+        run()
+        return pool.total_bytes() - before
+
+    return peak
+
+
+def _watch_torch_memory() -> Callable[[Run], int]:
+    """The most that its tensors hold in another run, once cuDNN has tried its algorithms."""
+    import torch
+
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_allocated()
+    reserved = torch.cuda.memory_reserved()
+
+    def peak(run: Run) -> int:
+        torch.cuda.empty_cache()
+        kept = torch.cuda.memory_reserved() - reserved  # a CUDA graph keeps a pool, and allocates no more
+        torch.cuda.reset_peak_memory_stats()
+        run()
+        return max(torch.cuda.max_memory_allocated() - before, kept)
+
+    return peak
 
 
 def _seconds_a_call(run: Run, calls: int, device: str) -> float:

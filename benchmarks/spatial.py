@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import tapegraph as tg
-from benchmarks.harness import OURS, Run, Workload
+from benchmarks.harness import COMPILED, OURS, Run, Workload
 
 _CPU_BATCH = 2
 
@@ -34,7 +34,7 @@ class _Row:
         if self._segments:
             contenders[f"{OURS}, Segments"] = functools.partial(self._run_ours, is_indexed=True)
         contenders["PyTorch"] = self._run_theirs
-        contenders["torch.compile"] = functools.partial(self._run_theirs, is_compiled=True)
+        contenders[COMPILED] = functools.partial(self._run_theirs, is_compiled=True)
         return Workload(self.name, contenders, "ms", 1e3, floor_bytes=self._floor_bytes, gpu_calls=10)
 
     def _floor_bytes(self, device: str) -> int:

@@ -3,13 +3,13 @@ import dataclasses
 import pytest
 
 import tapegraph as tg
-from benchmarks import harness, small, spatial
+from benchmarks import harness, msd, small, spatial
 
 QUICK = ["permute", "transpose_batch", "fractional", "segment_mean", "supervoxel_max"]
 
 
 def test_chain_agrees_with_its_peer(torch, device):
-    times = harness.measure(small.WORKLOADS[0], device, repeats=1)
+    times, _ = harness.measure(small.WORKLOADS[0], device, repeats=1)
     assert list(times) == ["tapegraph", "PyTorch"] and min(times.values()) > 0
 
 
@@ -26,5 +26,13 @@ def test_contenders_that_disagree_are_not_timed(other):
 def test_a_spatial_row_agrees_with_its_peer(row, torch, device, monkeypatch):
     if row._segments:
         monkeypatch.setattr(row, "_shape", (2, 3, *(n // 4 for n in row._shape[2:])))
-    times = harness.measure(row.workload(), device, repeats=1, skip=["torch.compile"])
+    times, _ = harness.measure(row.workload(), device, repeats=1, skip=["torch.compile"])
     assert {"tapegraph", "PyTorch"} <= set(times) and (harness.FLOOR in times) == (device != "cpu")
+
+
+@pytest.mark.parametrize("shape, is_huge", [((2, 1, 24, 20), False), ((1, 1, 12, 13, 14), True)])
+def test_an_msd_row_agrees_with_its_peers(shape, is_huge, torch, device):
+    workload = msd._Row("msd", 12, shape, is_huge=is_huge).workload()
+    times, peaks = harness.measure(workload, device, repeats=1, skip=["torch.compile"])
+    assert len(times) == 2 + (device != "cpu" and not is_huge)
+    assert set(peaks) == (set() if device == "cpu" else set(times))

@@ -18,13 +18,16 @@ from tapegraph.kernels import (
     indexing,
     launcher,
     masks,
+    msd,
     places,
+    planes,
     pool,
     random,
     reduce,
     segments,
     softmax,
 )
+from tapegraph.kernels.msd_plan import Architecture
 from tapegraph.kernels.window import adaptive, sliding
 from tests.conftest import GPU
 from tests.helpers import FLOATS, assert_close, strided
@@ -37,7 +40,7 @@ TOLERANCE = {"float16": 1e-3, "bfloat16": 8e-3, "float32": 2e-6, "float64": 1e-1
 
 def test_every_kernel_is_in_the_table_of_variants():
     found = {
-        path.name: set(re.findall(r"__global__ void (?:__launch_bounds__\(\w+\)\s+)?(\w+)", path.read_text()))
+        path.name: set(re.findall(r"__global__ void (?:__launch_bounds__\(.*\)\s+)?(\w+)", path.read_text()))
         for path in FOLDER.glob("*.cu")
     }
     assert found == {file: set(kernels) for file, kernels in VARIANTS.items()}
@@ -178,7 +181,35 @@ def run_random(dtype):
         yield random.uniform((count,), np.dtype(dtype), tg.get_default_device())
 
 
+def run_planes(dtype):
+    for rows, terms, length in (1, 1, 1), (21, 11, 300), (110, 75, 128):
+        weights = noise((rows, terms), dtype)
+        a, b = (planes.empty(n, length, weights) for n in (terms, rows))
+        a[:, :length], b[:, :length] = noise((terms, length), dtype), noise((length, rows), dtype).T
+        products = weights.copy()
+        planes.dot(b, a, products)
+        planes.combine(weights, a, b, adds=True)
+        planes.combine(weights.copy().T, b, a)
+        yield from (products, a[:, :length], b[:, :length])
+
+
+def run_dense_stack(dtype):
+    for net, images in [
+        (Architecture(2, 12, 1, (1, 5, 3, 40), 2, "reflect"), (2, 13, 21)),
+        (Architecture(1, 3, 2, (2, 1, 4), 3, "zeros"), (1, 3, 4, 5)),
+    ]:
+        x, gy = (noise((images[0], channels, *images[1:]), dtype) for channels in (net.inputs, 3))
+        filters = noise((net.filters_before(net.depth), *[3] * net.ndim), dtype) / 10
+        biases, weight, bias = (
+            noise(shape, dtype) for shape in [(net.depth * net.width,), (3, net.channels), (3,)]
+        )
+        y, stack = msd.forward(net, x, filters, biases, weight, bias)
+        yield from (y, *msd.backward(gy, weight, stack, trains=True))
+
+
+WIDE_RUNS = [run_planes, run_dense_stack]  # their ops widen 16-bit floats
 RUNS = [
+    *WIDE_RUNS,
     run_pooling,
     run_segments,
     run_copying,
@@ -214,8 +245,9 @@ def switch(request):
     )
 
 
-@pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("run", RUNS)
+@pytest.mark.parametrize(
+    "run, dtype", [(run, dtype) for run in RUNS for dtype in FLOATS[2 * (run in WIDE_RUNS) :]]
+)
 def test_kernels_agree_with_their_twins(run, dtype, switch):
     compare_with_twins(run, dtype, switch)
 
@@ -244,6 +276,10 @@ def test_kernels_agree_with_64_bit_indices_and_too_few_blocks(run, switch, monke
         (run_convolution, conv, "_FOLD", "window.reads(0)", "window.reads(1)"),
         (run_softmax, softmax, "_SOFTMAX", "int warp = 1;", "int warp = 2;"),
         (run_scatter, indexing, "_TOTAL_REPEATS", "k < end", "k < end - 1"),
+        (run_planes, planes, "_COMBINE", "k + t / WARP < terms_left", "k + t / WARP <= terms_left"),
+        (run_planes, planes, "_DOT", "- part + parts - 1", "- part + parts"),
+        (run_dense_stack, msd, "_GROW", "2 * (lengths[axis] - 1)", "2 * lengths[axis] - 1"),
+        (run_dense_stack, msd, "_SHRINK", "<= abs(shifts[axis])", "< abs(shifts[axis])"),
         (run_random, random, "_UNIFORM", "i >= count", "i > count"),
     ],
 )

@@ -65,6 +65,15 @@ _ARGUMENTS = {
     "grouping.cu": {name: instances(IDS, INDEX) for name in ("count_digits", "place_digits", "find_starts")},
     "indexing.cu": {"total_repeats": instances([*WIDE, "bool", *INTEGERS], INDEX)},
     "masks.cu": {"split": instances(FLOATS, Turns("121"), INDEX), "pick": instances(FLOATS, INDEX)},
+    "msd.cu": {
+        name: instances(WIDE, Turns("2332"), Turns("0122"), Turns("2112"), INDEX)
+        for name in ("grow", "shrink")
+    },
+    "planes.cu": {
+        "combine": instances(WIDE, Turns(["9", "1", "13", "6"]), INDEX),
+        "dot": instances(WIDE, Turns(["13, 9", "1, 1", "6, 9", "2, 5"]), INDEX),
+        "add_parts": instances(WIDE, INDEX),
+    },
     "places.cu": {
         "take": instances(FLOATS, PLACES, INDEX),
         "put": instances(FLOATS, PLACES, INDEX),

@@ -32,12 +32,13 @@ template <int N, typename T> __device__ void store(T* to, const Pack<T, N>& valu
     *reinterpret_cast<Pack<T, N>*>(to) = values;
 }
 
-// Combines `value` over Team neighbouring lanes, in a fixed order. The whole warp must call it.
-template <int Team, typename A, typename Combine> __device__ A across_lanes(A value, Combine combine) {
+// Combines `value` over Team lanes that lie Apart, in a fixed order. The whole warp must call it.
+template <int Team, int Apart = 1, typename A, typename Combine>
+__device__ A across_lanes(A value, Combine combine) {
     if constexpr (Team > 1) {
 #pragma unroll
         for (int mask = Team / 2; mask > 0; mask /= 2)
-            value = combine(value, __shfl_xor_sync(ALL_LANES, value, mask));
+            value = combine(value, __shfl_xor_sync(ALL_LANES, value, mask * Apart));
     }
     return value;
 }

@@ -42,6 +42,14 @@ def gpu_count() -> int:
     return 0 if gpu_problem() else int(sys.modules["cupy"].cuda.runtime.getDeviceCount())
 
 
+@functools.cache
+def multiprocessors(device: str) -> int:
+    """How many blocks can each have a processor to themselves."""
+    if device == CPU:
+        return os.cpu_count() or 1
+    return int(xp_on(device).cuda.Device(int(device[5:])).attributes["MultiProcessorCount"])
+
+
 def resolve(device: str | None) -> str:
     """`"cpu"` or `"cuda:N"` for a device that exists. None is the default device."""
     if device is None:

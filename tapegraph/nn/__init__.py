@@ -16,6 +16,7 @@ from tapegraph.nn.layers import (
     Tanh,
 )
 from tapegraph.nn.module import Module, Parameter
+from tapegraph.nn.msd import MSDNet
 from tapegraph.nn.pooling import (
     AdaptiveAvgPool1d,
     AdaptiveAvgPool2d,
@@ -57,6 +58,7 @@ __all__ = [
     "Identity",
     "Linear",
     "LogSoftmax",
+    "MSDNet",
     "MSELoss",
     "MaxPool1d",
     "MaxPool2d",

@@ -26,6 +26,7 @@ static unsigned long long __umul64hi(unsigned long long a, unsigned long long b)
 }
 static unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a * b >> 32; }
 static int __popc(unsigned bits) { return __builtin_popcount(bits); }
+static void __threadfence() {}
 static int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 template <typename T> static T min(T a, T b) { return b < a ? b : a; }
 template <typename T> static T max(T a, T b) { return a < b ? b : a; }

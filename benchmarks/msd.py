@@ -1,0 +1,156 @@
+"""Training steps of a mixed-scale dense network: forward, squared error, backward and Adam, in float32."""
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+import tapegraph as tg
+from benchmarks.harness import COMPILED, OURS, Run, Unavailable, Workload
+from tapegraph import nn, optim
+
+_CHECKPOINTED_LAYERS = 10
+
+
+@dataclass(frozen=True)
+class _Row:
+    name: str
+    depth: int
+    shape: tuple[int, ...]
+    needs_gpu: bool = True
+    is_huge: bool = False  # PyTorch's memory grows as the square of the depth, and would not fit in 80 GB
+
+    def workload(self) -> Workload:
+        peers = {
+            "PyTorch": self._run_theirs,
+            "PyTorch, CUDA graph": functools.partial(self._run_theirs, is_captured=True),
+            COMPILED: functools.partial(self._run_theirs, is_compiled=True),
+        }
+        contenders = {
+            OURS: self._run_ours,
+            **({"PyTorch, checkpoints": self._run_theirs} if self.is_huge else peers),
+        }
+        # The tolerance allows for PyTorch's TF32.
+        return Workload(
+            self.name,
+            contenders,
+            "ms",
+            1e3,
+            tolerance=1e-2,
+            gpu_calls=5,
+            needs_gpu=self.needs_gpu,
+            shows_memory=True,
+        )
+
+    def _start(self, device: str) -> tuple[nn.MSDNet, tg.Tensor, tg.Tensor]:
+        tg.manual_seed(0)
+        net = nn.MSDNet(1, 1, self.depth, ndim=len(self.shape) - 2, device=device)
+        net.weight.assign(0.1 * tg.randn(net.weight.shape, device=device))  # at 0 no filter has a gradient
+        return net, tg.randn(self.shape, device=device), tg.randn(self.shape, device=device)
+
+    def _run_ours(self, device: str) -> Run:
+        net, x, target = self._start(device)
+        opt = optim.Adam(net.parameters())
+
+        def run() -> list[Any]:
+            with tg.Graph() as g:
+                loss = tg.mse_loss(net(x), target)
+            opt.zero_grad()
+            g.backward(loss)
+            opt.step()
+            return [loss, *(p.grad for p in net.parameters())]
+
+        return run
+
+    def _run_theirs(self, device: str, is_captured: bool = False, is_compiled: bool = False) -> Run:
+        import torch
+
+        on_gpu = device != "cpu"
+        if is_captured and not on_gpu:
+            raise Unavailable("it needs a GPU")
+        torch.backends.cudnn.benchmark = True
+        net, *data = self._start(device)
+        x, target = map(torch.from_dlpack, data)
+        layers = [(net.filters_of(i), net.biases[i : i + 1]) for i in range(self.depth)]
+        layers.append((net.weight.reshape(1, -1, *[1] * net.ndim), net.bias))
+        start = [torch.from_dlpack(each.detach()) for layer in layers for each in layer]
+        parameters = [each.clone().requires_grad_() for each in start]
+        is_captured = is_captured or (is_compiled and on_gpu)
+        opt = torch.optim.Adam(parameters, fused=True, capturable=is_captured)
+        dilations = np.resize(net.dilations, self.depth).tolist()
+        loss_of = functools.partial(_their_loss, torch, parameters, dilations, self.is_huge)
+        if is_compiled:
+            torch.compiler.reset()
+            loss_of = torch.compile(loss_of, dynamic=False, fullgraph=True)
+
+        def step() -> Any:
+            opt.zero_grad()
+            loss = loss_of(x, target)
+            loss.backward()
+            opt.step()
+            return loss.detach()
+
+        def results(loss: Any) -> Iterator[Any]:  # a generator, so that only the comparison pays for it
+            *inner, weight, bias = (p.grad for p in parameters)
+            yield from (
+                loss,
+                torch.cat([f[0] for f in inner[::2]]),
+                torch.cat(inner[1::2]),
+                weight.flatten(1),
+                bias,
+            )
+
+        timed = _capture(torch, step) if is_captured else step
+        with torch.no_grad():  # capturing took some steps
+            torch._foreach_copy_(parameters, start)
+        return lambda: results(timed())
+
+
+def _their_loss(
+    torch: Any, parameters: list[Any], dilations: list[int], checkpoints: bool, x: Any, target: Any
+) -> Any:
+    from torch.utils.checkpoint import checkpoint
+
+    ndim, functional = x.ndim - 2, torch.nn.functional
+    conv = functional.conv2d if ndim == 2 else functional.conv3d
+
+    def grow(stack: Any, first: int) -> Any:
+        for i, d in list(enumerate(dilations))[first : first + _CHECKPOINTED_LAYERS]:
+            padded = functional.pad(stack, [d] * 2 * ndim, "reflect")
+            stack = torch.cat(
+                [stack, conv(padded, parameters[2 * i], parameters[2 * i + 1], dilation=d).relu()], 1
+            )
+        return stack
+
+    for first in range(0, len(dilations), _CHECKPOINTED_LAYERS):
+        x = checkpoint(grow, x, first, use_reentrant=False) if checkpoints else grow(x, first)
+    return functional.mse_loss(conv(x, parameters[-2], parameters[-1]), target)
+
+
+def _capture(torch: Any, step: Callable[[], Any]) -> Callable[[], Any]:
+    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        for _ in range(2):
+            step()
+    with torch.cuda.graph(graph, stream=side):
+        loss = step()
+
+    def replay() -> Any:
+        graph.replay()
+        return loss
+
+    replay.keeps = step  # and so the tensors that the graph uses
+    return replay
+
+
+_ROWS = [
+    _Row("msd", 100, (1, 1, 512, 512)),
+    _Row("msd_batch", 100, (8, 1, 128, 128)),
+    _Row("msd_large", 100, (1, 1, 2048, 2048), is_huge=True),
+    _Row("msd_volume", 100, (1, 1, 64, 64, 64)),
+    _Row("msd_small", 30, (1, 1, 128, 128), needs_gpu=False),
+]
+WORKLOADS = [row.workload() for row in _ROWS]

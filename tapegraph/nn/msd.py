@@ -1,0 +1,212 @@
+"""The mixed-scale dense network."""
+
+import math
+import os
+from collections.abc import Iterable
+from typing import Any, Self
+
+import numpy as np
+
+from tapegraph.engine.create import as_tensor
+from tapegraph.engine.errors import named
+from tapegraph.engine.tensor import Operand, Tensor
+from tapegraph.kernels import devices
+from tapegraph.kernels.dtypes import DTypeLike
+from tapegraph.kernels.msd_plan import PADDINGS, Architecture
+from tapegraph.nn import msdnet_files
+from tapegraph.nn.module import Module, Parameter
+from tapegraph.ops import checks, creation, random
+from tapegraph.ops.msd import dense_stack
+
+_MOST_WEIGHTS = 2**31
+
+
+class MSDNet(Module):
+    """The mixed-scale dense network of Pelt and Sethian (PNAS, 2018), from images to images of their size.
+
+    The input starts a stack of channels. Each layer adds `width` more: the ReLU of a dilated 3x3 (3x3x3)
+    correlation of the whole stack, plus a bias. The new channels take the `dilations` in turn. A 1x1 layer
+    then reads the stack. `padding_mode` is "reflect" or "symmetric", as in NumPy, or "zeros".
+
+    >>> import tapegraph as tg
+    >>> net = tg.nn.MSDNet(1, 1)
+    >>> sum(p.size for p in net.parameters()), net(tg.rand(2, 1, 20, 30)).shape
+    (45652, (2, 1, 20, 30))
+    """
+
+    in_scale: Tensor
+    in_shift: Tensor
+    out_scale: Tensor
+    out_shift: Tensor
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        depth: int = 100,
+        width: int = 1,
+        dilations: Iterable[int] | int = range(1, 11),
+        ndim: int = 2,
+        padding_mode: str = "reflect",
+        device: str | None = None,
+        dtype: DTypeLike = None,
+    ) -> None:
+        if ndim not in (2, 3):
+            raise ValueError(f"MSDNet: expected ndim to be 2 or 3, got {ndim!r}")
+        if padding_mode not in PADDINGS:
+            raise ValueError(
+                f"MSDNet: expected padding_mode to be one of {list(PADDINGS)}, got {padding_mode!r}"
+            )
+        steps = tuple(
+            _count(n, "a dilation") for n in (dilations if isinstance(dilations, Iterable) else [dilations])
+        )
+        if not steps:
+            raise ValueError("MSDNet: expected at least one dilation, got none")
+        sizes = _count(in_channels, "in_channels"), _count(depth, "depth", least=0), _count(width, "width")
+        self._net = net = Architecture(*sizes, steps, int(ndim), padding_mode)
+        outputs, filters = _count(out_channels, "out_channels"), net.filters_before(net.depth)
+        if filters * net.taps > _MOST_WEIGHTS:
+            raise ValueError(
+                f"MSDNet: expected at most 2**31 weights, got {filters * net.taps:,}; "
+                "their number grows as depth squared"
+            )
+        self.filters = Parameter(creation.empty((filters, *[3] * net.ndim), dtype, device))
+        self.biases = Parameter(creation.empty(net.depth * net.width, dtype, device))
+        self.weight = Parameter(creation.empty((outputs, net.channels), dtype, device))
+        self.bias = Parameter(creation.empty(outputs, dtype, device))
+        for side, channels in ("in", net.inputs), ("out", outputs):
+            self.register_buffer(f"{side}_scale", creation.ones(channels, dtype, device))
+            self.register_buffer(f"{side}_shift", creation.zeros(channels, dtype, device))
+        self.reset_parameters()
+
+    @property
+    def in_channels(self) -> int:
+        return self._net.inputs
+
+    @property
+    def out_channels(self) -> int:
+        return len(self.weight)
+
+    @property
+    def depth(self) -> int:
+        return self._net.depth
+
+    @property
+    def width(self) -> int:
+        return self._net.width
+
+    @property
+    def dilations(self) -> tuple[int, ...]:
+        return self._net.dilations
+
+    @property
+    def ndim(self) -> int:
+        return self._net.ndim
+
+    @property
+    def padding_mode(self) -> str:
+        return self._net.padding
+
+    def reset_parameters(self) -> None:
+        """Draw the filters again, and clear the other parameters."""
+        net, filters = self._net, self.filters
+        variance = 2 / (net.taps * max(net.channels - net.width, 0) + self.out_channels)
+        filters.assign(
+            random.randn(filters.shape, dtype=filters.dtype, device=filters.device) * math.sqrt(variance)
+        )
+        for each in self.biases, self.weight, self.bias:
+            each.assign(0)
+
+    @named
+    def filters_of(self, layer: int) -> Tensor:
+        """A view of one layer's part of `filters`: (width, the channels that it reads, 3, 3)."""
+        if not -self.depth <= checks.integer(layer, "layer") < self.depth:
+            raise IndexError(f"expected one of the {self.depth} layers, got {layer}")
+        start, stop = (self._net.filters_before(layer % self.depth + i) for i in (0, 1))
+        return self.filters[start:stop].reshape(self.width, -1, *self.filters.shape[1:])
+
+    def forward(self, x: Operand) -> Tensor:
+        x = as_tensor(x, self.weight.device)
+        self._check_shape(x.shape, self.in_channels, "MSDNet: expected an input")
+        try:
+            checks.require_weights(x, self.weight, None)  # before scaling promotes it
+        except TypeError as error:
+            raise TypeError(f"MSDNet: {error}") from None
+        scaled = _scale(x if x.ndim == self.ndim + 2 else x[None], self.in_scale, self.in_shift)
+        y = dense_stack(scaled, self.filters, self.biases, self.weight, self.bias, self._net)
+        y = _scale(y, self.out_scale, self.out_shift)
+        return y if x.ndim == y.ndim else y[0]
+
+    @named
+    def normalize(self, inputs: Any, targets: Any = None) -> None:
+        """Scale and shift so that the stack sees mean 0 and variance 1, and the output is like `targets`.
+
+        Each is an array or tensor (N, C, *spatial) of any dtype, or a list of them, whose sizes may differ.
+        A constant channel is only shifted. Without `targets`, the output's scale and shift stay as they are.
+        """
+        mean, spread = self._statistics(inputs, self.in_channels, "inputs")
+        values = {"in_scale": 1 / spread, "in_shift": -mean / spread}
+        if targets is not None:
+            values["out_shift"], values["out_scale"] = self._statistics(targets, self.out_channels, "targets")
+        with np.errstate(over="ignore"):
+            if not all(np.isfinite(each.astype(self.weight.dtype)).all() for each in values.values()):
+                raise ValueError(f"the scales that this data needs do not fit in {self.weight.dtype}")
+        self.load_state_dict(values, strict=False)
+
+    @classmethod
+    @named
+    def from_msdnet(cls, path: str | os.PathLike[str], device: str | None = None) -> Self:
+        """The network in a model or checkpoint file of the `msdnet` package. It needs h5py.
+
+        Its segmentation networks end in a softmax, which their files do not record. Apply your own.
+        """
+        settings, state = msdnet_files.read(path)
+        net = cls(**settings, device=device)
+        net.load_state_dict(state, strict=False)
+        return net
+
+    def extra_repr(self) -> str:
+        names = "depth", "width", "dilations", "ndim", "padding_mode"
+        return ", ".join(
+            [f"{self.in_channels}, {self.out_channels}", *(f"{n}={getattr(self, n)!r}" for n in names)]
+        )
+
+    def _check_shape(self, shape: devices.Shape, channels: int, expected: str) -> None:
+        if len(shape) - self.ndim not in (1, 2) or shape[-self.ndim - 1] != channels:
+            axes = f"{channels}, {'D, ' * (self.ndim == 3)}H, W"
+            raise ValueError(f"{expected} of shape (N, {axes}) or ({axes}), got {shape}")
+
+    def _statistics(self, data: Any, channels: int, what: str) -> tuple[Any, Any]:
+        """Each channel's mean and standard deviation, or 1 for none. Only one plane at a time is widened."""
+        rows = []
+        for batch in data if isinstance(data, list | tuple) else [data]:
+            batch = as_tensor(batch.detach() if isinstance(batch, Tensor) else batch)
+            self._check_shape(batch.shape, channels, f"expected {what}")
+            images = batch.data if batch.ndim == self.ndim + 2 else batch.data[None]
+            rows += [[_summary(plane) for plane in image] for image in images if image.size]
+        if not rows:
+            raise ValueError(f"expected {what} with at least one pixel, got none")
+        counts, means, variances, lows, highs = np.array(rows).transpose(2, 0, 1)
+        if not (is_finite := np.isfinite(variances).all(0)).all():
+            raise ValueError(f"expected finite {what}, got NaN or infinity in channel {is_finite.argmin()}")
+        mean = np.average(means, 0, counts)
+        spread = np.sqrt(np.average(variances + (means - mean) ** 2, 0, counts))
+        return mean, np.where(lows.min(0) == highs.max(0), 1, spread)
+
+
+def _count(value: Any, what: str, least: int = 1) -> int:
+    if not hasattr(value, "__index__") or value < least:
+        kind = ValueError if hasattr(value, "__index__") else TypeError
+        raise kind(f"MSDNet: expected {what} to be an integer of at least {least}, got {value!r}")
+    return int(value)
+
+
+def _scale(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+    shape = (-1, *[1] * (x.ndim - 2))
+    return x * scale.reshape(shape) + shift.reshape(shape)
+
+
+def _summary(plane: devices.Array) -> tuple[float, ...]:
+    values = devices.to_host(plane).astype(np.float64)
+    with np.errstate(invalid="ignore", over="ignore"):
+        return values.size, values.mean(), values.var(), values.min(), values.max()
