@@ -9,6 +9,7 @@ import pytest
 
 import tapegraph as tg
 from tapegraph.kernels import (
+    adam,
     binding,
     conv,
     copying,
@@ -207,7 +208,16 @@ def run_dense_stack(dtype):
         yield from (y, *msd.backward(gy, weight, stack, trains=True))
 
 
-WIDE_RUNS = [run_planes, run_dense_stack]  # their ops widen 16-bit floats
+def run_adam(dtype):
+    for count in 2, 3:
+        weight = noise((19, 15), dtype).copy()
+        moments = [abs(weight) / 10 for _ in range(count)]
+        for step in 1, 2, 3:
+            adam.update(weight, noise((15, 19), dtype).T / step, moments, step, 0.1, (0.9, 0.8), 1e-3)
+        yield from (weight, *moments)
+
+
+WIDE_RUNS = [run_planes, run_dense_stack, run_adam]  # their ops widen 16-bit floats
 RUNS = [
     *WIDE_RUNS,
     run_pooling,

@@ -47,7 +47,8 @@ def random_net(*args, dtype="float64", **options):
 
 
 def results(f, net, x, gy=None):
-    x = leaf(x) if not x.requires_grad else x
+    x = x.detach()
+    x.requires_grad = True
     with tg.Graph() as g:
         y = f(net, x)
     gy = tg.sin(tg.arange(y.size, dtype=y.dtype)).reshape(y.shape) if gy is None else gy
@@ -159,7 +160,6 @@ def test_strided_arrays_give_what_packed_ones_do(device):
     expected, view = results(nn.MSDNet.__call__, net, x, gy), strided(x.numpy())
     for name, p in list(net.named_parameters()):
         setattr(net, name, nn.Parameter(strided(p.numpy())))
-    view.requires_grad = True
     for got, each in zip(results(nn.MSDNet.__call__, net, view, strided(gy.numpy())), expected, strict=True):
         assert_close(got, each, 1e-14)
 

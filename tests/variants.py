@@ -53,6 +53,7 @@ def spread_instances(*rest):
 
 
 _ARGUMENTS = {
+    "adam.cu": {"adam": instances(WIDE, INDEX)},
     "bounds.cu": {"check_range": ["long long"], "check_labels": instances(INTEGERS, PLACES)},
     "conv.cu": {name: instances(WIDE, SLIDING, INDEX) for name in ("unfold", "fold")},
     "copying.cu": {

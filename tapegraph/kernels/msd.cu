@@ -3,17 +3,12 @@
 // The parts of a mixed-scale dense stack that must run one channel after another; msd.py describes the
 // method. Arrays are planes of `pitch` elements, each of which holds one channel of every image.
 
-#define PORTABLE 0
-#define RED 1
-#define GROW_BLOCKS (Axes == 2 && sizeof(T) + sizeof(Index) == 8 ? 4 : 1)
-#define SHRINK_BLOCKS (Axes == 2 && sizeof(T) + sizeof(Index) == 8 ? 4 : 1)
-template <typename T> __device__ T* opaque(T* p) {
-#ifdef __CUDA_ARCH__
- asm("" : "+l"(p)); __builtin_assume(__isGlobal(p));
-#endif
- return p; }
 constexpr int REFLECT = 0, SYMMETRIC = 1, ZEROS = 2;
 constexpr int NONE = -1, THREADS = 256, LONGEST_RUN = 8;
+
+// How many blocks must fit on a multiprocessor. These kernels wait on memory, so more is better until
+// registers spill.
+template <typename T, int Axes> constexpr int BLOCKS = sizeof(T) > 4 ? 2 : Axes == 2 ? 4 : 3;
 
 // A channel reads the first `reads` of the stack. Its taps lie `shifts` apart, innermost axis first,
 // which is never so far that one is mirrored twice.
@@ -39,7 +34,7 @@ struct Progress {
     // Waits until the steps before `step` are done. A block must do so for its own step before it reports.
     __device__ void await(int step) const {
         if (threadIdx.x == 0 && step > 0) {
-#if __CUDA_ARCH__ >= 700 && !PORTABLE
+#if __CUDA_ARCH__ >= 700
             for (unsigned seen = 0; seen < step * tiles;)
                 asm volatile("ld.acquire.gpu.u32 %0, [%1];" : "=r"(seen) : "l"(done) : "memory");
 #else
@@ -53,7 +48,7 @@ struct Progress {
     __device__ void report() const {
         __syncthreads();
         if (threadIdx.x == 0) {
-#if __CUDA_ARCH__ >= 700 && !PORTABLE
+#if __CUDA_ARCH__ >= 700
             asm volatile("red.release.gpu.add.u32 [%0], 1;" ::"l"(done) : "memory");
 #else
             __threadfence();
@@ -98,7 +93,8 @@ template <int Axes, int Padding, typename Index> struct Pixel {
             const bool is_mirrored = mirrors >> axis & 1;
             if (side_of(tap, axis) == 0) return is_mirrored ? NONE : at[axis];
             const int seen = is_mirrored ? mirror(at[axis], shift < 0, axis) : at[axis];
-            return is_inside(seen - shift, axis) && !(is_mirrored && is_inside(seen, axis)) ? seen - shift : NONE;
+            return is_inside(seen - shift, axis) && !(is_mirrored && is_inside(seen, axis)) ? seen - shift
+                                                                                            : NONE;
         });
     }
 
@@ -135,7 +131,7 @@ template <int Axes, int Padding, typename Index> struct Pixel {
 // Makes the channels of a run, one a step. A thread owns Many pixels. It gathers each tap from that tap's
 // plane of `mixed`, which holds what the far channels give, and from the near channels themselves.
 template <typename T, int Axes, int Padding, int Many, typename Index>
-__global__ void __launch_bounds__(THREADS, GROW_BLOCKS)
+__global__ void __launch_bounds__(THREADS, BLOCKS<T, Axes>)
     grow(Run run, unsigned tiles, const T* __restrict__ filters, const T* __restrict__ biases,
          const T* __restrict__ mixed, T* stack, unsigned* done) {
     constexpr int TAPS = power_of_3(Axes);
@@ -169,7 +165,7 @@ __global__ void __launch_bounds__(THREADS, GROW_BLOCKS)
         };
         const auto gather_near = [&](int c) {
             const T* weights = filters + (Index(c) * run.count + step) * TAPS;
-            gather(opaque(stack + c * pitch), 0, [&](int tap) { return weights[tap]; });
+            gather(stack + c * pitch, 0, [&](int tap) { return weights[tap]; });
         };
         if (run.far) gather(mixed + step * TAPS * pitch, pitch, [](int) { return T(1); });
         progress.await(step - 1);
@@ -191,7 +187,7 @@ __global__ void __launch_bounds__(THREADS, GROW_BLOCKS)
 // the near channels. That completes the gradient of the channel before, which it takes through the ReLU.
 // So an extra step comes first, to do that for the last channel.
 template <typename T, int Axes, int Padding, int Many, typename Index>
-__global__ void __launch_bounds__(THREADS, SHRINK_BLOCKS)
+__global__ void __launch_bounds__(THREADS, BLOCKS<T, Axes>)
     shrink(Run run, unsigned tiles, const T* __restrict__ filters, const T* __restrict__ stack, T* gradients,
            T* __restrict__ unmixed, unsigned* done) {
     constexpr int TAPS = power_of_3(Axes);
@@ -217,7 +213,8 @@ __global__ void __launch_bounds__(THREADS, SHRINK_BLOCKS)
 #pragma unroll
                 for (int tap = 0; tap < TAPS; ++tap) {
                     Index offset;
-                    const T value = pixel.reader(tap, mirrors, offset) ? gradients[index * pitch + i + offset] : 0;
+                    const T value =
+                        pixel.reader(tap, mirrors, offset) ? gradients[index * pitch + i + offset] : 0;
                     sums[m][tap] = mirrors ? sums[m][tap] + value : value;
                 }
             };
@@ -227,16 +224,18 @@ __global__ void __launch_bounds__(THREADS, SHRINK_BLOCKS)
 #pragma unroll
                 for (int mirrors = 1; mirrors < 1 << Axes; ++mirrors) gather(m, i, mirrors);
 #pragma unroll
-                for (int tap = 0; tap < TAPS; ++tap) unmixed[(member * TAPS + tap) * pitch + i] = sums[m][tap];
+                for (int tap = 0; tap < TAPS; ++tap)
+                    unmixed[(member * TAPS + tap) * pitch + i] = sums[m][tap];
             });
 #pragma unroll 1
             for (int c = run.far; c < channel.reads; ++c) {
                 const T* weights = filters + (Index(c) * run.count + member) * TAPS;
                 T totals[Many] = {};
-                if (!RED) for_pixels([&](int m, Index i) { totals[m] = gradients[c * pitch + i]; });
+                for_pixels([&](int m, Index i) { totals[m] = gradients[c * pitch + i]; });
 #pragma unroll
-                for (int i = 0; i < TAPS * Many; ++i) totals[i % Many] += weights[i / Many] * sums[i % Many][i / Many];
-                for_pixels([&](int m, Index i) { if (RED) atomicAdd(gradients + (c * pitch + i), totals[m]); else gradients[c * pitch + i] = totals[m]; });
+                for (int i = 0; i < TAPS * Many; ++i)
+                    totals[i % Many] += weights[i / Many] * sums[i % Many][i / Many];
+                for_pixels([&](int m, Index i) { gradients[c * pitch + i] = totals[m]; });
             }
         }
         for_pixels([&](int m, Index i) {

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tapegraph.kernels import copying, devices, launcher, msd_plan, msd_twins, places, planes, reduce
+from tapegraph.kernels import copying, devices, launcher, msd_plan, msd_twins, places, planes
 from tapegraph.kernels.binding import Struct
 from tapegraph.kernels.common import DIVIDER, divider
 from tapegraph.kernels.devices import Array, Shape, xp_of
@@ -23,7 +23,7 @@ from tapegraph.kernels.msd_plan import PADDINGS, Architecture, Plan, Run
 
 _THREADS, _LONGEST_RUN = 256, 8
 # By the number of axes. A longer run reads the stack less often, but has more near channels.
-_GPU_RUN, _CPU_RUN, _PIXELS_A_THREAD = {2: _LONGEST_RUN, 3: 4}, {2: 4, 3: 2}, {2: 2, 3: 1}
+_RUN_LENGTH, _PIXELS_A_THREAD = {2: _LONGEST_RUN, 3: 4}, {2: 2, 3: 1}
 _RUN = np.dtype(
     [
         ("lengths", DIVIDER, 3),
@@ -47,8 +47,7 @@ class Stack(NamedTuple):
 def forward(
     net: Architecture, x: Array, filters: Array, biases: Array, weight: Array, bias: Array
 ) -> tuple[Array, Stack]:
-    longest = (_GPU_RUN if launcher.launches(x) else _CPU_RUN)[net.ndim]
-    plan = msd_plan.plan(net, longest, devices.device_of(x))
+    plan = msd_plan.plan(net, _RUN_LENGTH[net.ndim], devices.device_of(x))
     matrices = places.take(filters.reshape(-1), plan.sources)
     stack = Stack(net, (len(x), *x.shape[2:]), plan, matrices, _as_planes(x, net.channels))
     scratch, done = _workspace(stack)
@@ -89,8 +88,7 @@ def backward(gy: Array, weight: Array, stack: Stack, trains: bool) -> tuple[Arra
     to_weight = xp.empty(weight.shape, weight.dtype)
     planes.dot(outputs, stack.planes, to_weight)
     to_filters = places.take(to_matrices, stack.plan.targets).reshape(-1, *[3] * net.ndim)
-    to_biases, to_bias = (reduce.reduce(each, "sum", (1,)) for each in (gradients[net.inputs :], outputs))
-    return gx, to_filters, to_biases, to_weight, to_bias
+    return gx, to_filters, planes.totals(gradients[net.inputs :]), to_weight, planes.totals(outputs)
 
 
 def _as_planes(x: Array, rows: int) -> Array:

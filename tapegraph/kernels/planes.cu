@@ -13,8 +13,11 @@ template <int N, typename T> __device__ void fetch(T* to, const T* from, bool is
     constexpr int BYTES = N * sizeof(T);
     const unsigned address = __cvta_generic_to_shared(to), real = is_real ? BYTES : 0;
     if constexpr (BYTES == 16)
-        asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "r"(real));
-    else asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(address), "l"(from), "r"(real), "n"(BYTES));
+        asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(address), "l"(from),
+                     "r"(real));
+    else
+        asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(address), "l"(from), "r"(real),
+                     "n"(BYTES));
 #else
     store<N>(to, is_real ? load<N>(from) : Pack<T, N>{});
 #endif
@@ -52,8 +55,8 @@ constexpr int COMBINE_BLOCK = 128, TERMS = 8;
 // compiler can keep each in another register bank than its factor.
 template <typename T, int Rows, typename Index>
 __global__ void __launch_bounds__(COMBINE_BLOCK, Rows <= 10 ? 3 : 2)
-    combine(const T* __restrict__ weights, Index row_step, Index term_step, const T* __restrict__ planes, int rows,
-            int terms, Index pitch, bool adds, T one, T* __restrict__ out, Index size) {
+    combine(const T* __restrict__ weights, Index row_step, Index term_step, const T* __restrict__ planes,
+            int rows, int terms, Index pitch, bool adds, T one, T* __restrict__ out, Index size) {
     constexpr int N = WIDE<T>, PACKS = (Rows + N - 1) / N, WARPS = COMBINE_BLOCK / WARP;
     struct Stage {
         Pack<T, N> planes[TERMS][WARP], weights[TERMS][GROUPS * PACKS + 1];
@@ -68,7 +71,8 @@ __global__ void __launch_bounds__(COMBINE_BLOCK, Rows <= 10 ? 3 : 2)
         const auto for_packs = [&](auto visit) {
 #pragma unroll
             for (int i = 0; i < 2 * Rows; ++i)
-                if (group + i / 2 * GROUPS < rows_left) visit(i, to + (i / 2 * GROUPS * pitch + i % 2 * 16 * N));
+                if (group + i / 2 * GROUPS < rows_left)
+                    visit(i, to + (i / 2 * GROUPS * pitch + i % 2 * 16 * N));
         };
         T sums[2 * Rows][N] = {};
         for_packs([&](int i, T* place) {
@@ -83,7 +87,8 @@ __global__ void __launch_bounds__(COMBINE_BLOCK, Rows <= 10 ? 3 : 2)
         const auto fill = [&](Stage& stage) {
 #pragma unroll
             for (int k = 0; k < TERMS; k += WARPS)
-                fetch<N>(stage.planes[k + t / WARP][t % WARP].at, plane + k * pitch, k + t / WARP < terms_left);
+                fetch<N>(stage.planes[k + t / WARP][t % WARP].at, plane + k * pitch,
+                         k + t / WARP < terms_left);
 #pragma unroll
             for (int r = 0; r < Rows; r += 2) {
                 T* slot = stage.weights[t % TERMS][r / N * GROUPS + t / TERMS % GROUPS].at + r % N;
@@ -115,7 +120,7 @@ __global__ void __launch_bounds__(COMBINE_BLOCK, Rows <= 10 ? 3 : 2)
     }
 }
 
-constexpr int DOT_BLOCK = 256, SHARERS = 4, STAGE_PACKS = 2 * SHARERS;
+constexpr int DOT_BLOCK = 256, SHARERS = 4, STAGE_PACKS = 2 * SHARERS, SHARED_BYTES = 48 * 1024;
 
 // partials (parts, rows, columns) are the dot products of planes a (rows, pitch) and b (columns, pitch),
 // each over one in every `parts` tiles. A block owns one part of GROUPS * Rows by GROUPS * Columns
@@ -128,14 +133,15 @@ __global__ void __launch_bounds__(DOT_BLOCK, 1)
     struct Stage {
         Pack<T, N> halves[2][GROUPS * (Rows + Columns) + 1][SHARERS];
     };
-    __shared__ Stage ring[4 * sizeof(Stage) <= 48 * 1024 ? 4 : 2];
+    __shared__ Stage ring[SHARED_BYTES / sizeof(Stage) < 4 ? SHARED_BYTES / sizeof(Stage) : 4];
     const int t = threadIdx.x, sharer = t / 4 % SHARERS;
     const int row = t % 2 + t / 64 * 2, column = t / 2 % 2 + t / 16 % 4 * 2;
     const unsigned row_bands = (rows + GROUPS * Rows - 1) / (GROUPS * Rows);
     const unsigned column_bands = (columns + GROUPS * Columns - 1) / (GROUPS * Columns);
     for (unsigned job = blockIdx.x; job < size / DOT_BLOCK; job += gridDim.x) {
         const int first_column = job % column_bands * GROUPS * Columns;
-        const int first_row = job / column_bands % row_bands * GROUPS * Rows, part = job / column_bands / row_bands;
+        const int first_row = job / column_bands % row_bands * GROUPS * Rows,
+                  part = job / column_bands / row_bands;
         const int line = t / STAGE_PACKS, pack = t % STAGE_PACKS;
         const T* from_a = a + ((first_row + line) * pitch + part * TILE + pack * N);
         const T* from_b = b + ((first_column + line) * pitch + part * TILE + pack * N);
@@ -148,7 +154,8 @@ __global__ void __launch_bounds__(DOT_BLOCK, 1)
                 if (r < rows_left) fetch<N>(lines[r][pack % SHARERS].at, from_a + r * pitch);
 #pragma unroll
             for (int c = 0; c < GROUPS * Columns; c += AT_ONCE)
-                if (c < columns_left) fetch<N>(lines[GROUPS * Rows + c][pack % SHARERS].at, from_b + c * pitch);
+                if (c < columns_left)
+                    fetch<N>(lines[GROUPS * Rows + c][pack % SHARERS].at, from_b + c * pitch);
             from_a += parts * TILE, from_b += parts * TILE;
         };
         T sums[Rows][Columns] = {};
@@ -162,28 +169,34 @@ __global__ void __launch_bounds__(DOT_BLOCK, 1)
                 for (int c = 0; c < Columns; ++c) y[c] = half[(Rows + c) * GROUPS + column][sharer];
 #pragma unroll
                 for (int i = 0; i < N * Columns * Rows; ++i) {
-                    const int e = i / (Columns * Rows), c = i / Rows % Columns, r = c % 2 ? Rows - 1 - i % Rows : i % Rows;
+                    const int e = i / (Columns * Rows), c = i / Rows % Columns,
+                              r = c % 2 ? Rows - 1 - i % Rows : i % Rows;
                     sums[r][c] += x[r].at[e] * y[c].at[e];
                 }
             }
         });
 #pragma unroll
         for (int i = 0; i < Rows * Columns; ++i) {
-            const int r = first_row + i / Columns * GROUPS + row, c = first_column + i % Columns * GROUPS + column;
-            const T sum = across_lanes<SHARERS, 4>(sums[i / Columns][i % Columns], [](T x, T y) { return x + y; });
-            if (sharer == 0 && r < rows && c < columns) partials[(Index(part) * rows + r) * columns + c] = sum;
+            const int r = first_row + i / Columns * GROUPS + row,
+                      c = first_column + i % Columns * GROUPS + column;
+            const T sum =
+                across_lanes<SHARERS, 4>(sums[i / Columns][i % Columns], [](T x, T y) { return x + y; });
+            if (sharer == 0 && r < rows && c < columns)
+                partials[(Index(part) * rows + r) * columns + c] = sum;
         }
     }
 }
 
 // Sums partials (parts, count) over the parts. Four lanes share each result.
 template <typename T, typename Index>
-__global__ void add_parts(const T* __restrict__ partials, int parts, Index count, T* __restrict__ out, Index size) {
+__global__ void add_parts(const T* __restrict__ partials, int parts, Index count, T* __restrict__ out,
+                          Index size) {
     for (Index i : tg::each(size)) {
         const Index result = i / SHARERS;
         T sum = 0;
 #pragma unroll 16
-        for (int part = i % SHARERS; part < (result < count ? parts : 0); part += SHARERS) sum += partials[part * count + result];
+        for (int part = i % SHARERS; part < (result < count ? parts : 0); part += SHARERS)
+            sum += partials[part * count + result];
         sum = across_lanes<SHARERS>(sum, [](T x, T y) { return x + y; });
         if (i % SHARERS == 0 && result < count) out[result] = sum;
     }

@@ -16,7 +16,7 @@ _PITCH = 128
 _GROUPS, _SHARERS, _COMBINE_BLOCK, _DOT_BLOCK = 8, 4, 128, 256
 # What fits in a thread's registers. The rows of `dot` are for 4-byte elements.
 _COMBINE_ROWS, _DOT_ROWS, _DOT_COLUMNS = 13, 13, 9
-_CPU_COLUMNS = 2**14  # at a time, so that a temporary stays in the cache
+_CPU_COLUMNS = 2**12  # at a time, so that a temporary stays in the cache
 
 
 def empty(rows: int, length: int, like: Array) -> Array:
@@ -48,12 +48,13 @@ def combine(weights: Array, planes: Array, out: Array, adds: bool = False) -> No
             block=_COMBINE_BLOCK,
             Rows=each,
         )
-    elif adds:
-        for start in range(0, pitch, _CPU_COLUMNS):
-            part = slice(start, start + _CPU_COLUMNS)
-            out[:, part] += weights @ planes[:, part]
-    else:
-        np.matmul(weights, planes, out=out)
+        return
+    product = np.multiply if terms == 1 else np.matmul  # which would not take one term to BLAS
+    if not adds:
+        product(weights, planes, out=out)
+        return
+    for start in range(0, pitch, _CPU_COLUMNS):
+        out[:, start : start + _CPU_COLUMNS] += product(weights, planes[:, start : start + _CPU_COLUMNS])
 
 
 def dot(a: Array, b: Array, out: Array) -> None:
@@ -71,6 +72,15 @@ def dot(a: Array, b: Array, out: Array) -> None:
         a, b, rows, columns, pitch, parts, shape=(parts, rows, columns), size=size, block=_DOT_BLOCK, **tile
     )
     _ADD_PARTS(partials, parts, out.size, out=out, size=threads_for(out.size * _SHARERS))
+
+
+def totals(planes: Array) -> Array:
+    """The sum of each plane."""
+    xp = xp_of(planes)
+    out = xp.empty((len(planes), 1), planes.dtype)
+    if len(planes):
+        dot(planes, xp.ones((1, planes.shape[1]), planes.dtype), out)
+    return out.reshape(-1)
 
 
 def _bands(rows: int, most: int) -> tuple[int, int]:

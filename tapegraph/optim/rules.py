@@ -1,9 +1,9 @@
 """The optimizers, with PyTorch's arguments and update rules."""
 
-import math
 from typing import Any
 
 from tapegraph.engine.tensor import Tensor
+from tapegraph.kernels import adam
 from tapegraph.kernels.devices import Array, xp_of
 from tapegraph.optim.optimizer import Group, Optimizer, Params
 
@@ -74,22 +74,13 @@ class Adam(Optimizer):
             )
 
     def _update(self, weight: Array, gradient: Array, state: dict[str, Any], group: Group) -> None:
-        xp = xp_of(weight)
-
-        def running(name: str) -> Array:
+        names = ["exp_avg", "exp_avg_sq", "max_exp_avg_sq"][: 3 if group["amsgrad"] else 2]
+        for name in names:
             if name not in state:
-                state[name] = Tensor(xp.zeros_like(weight))
-            return state[name].data
-
+                state[name] = Tensor(xp_of(weight).zeros_like(weight))
         if group["weight_decay"]:
             gradient = gradient + float(group["weight_decay"]) * weight
-        beta1, beta2 = map(float, group["betas"])
         state["step"] = step = state.get("step", 0) + 1
-        mean, square = running("exp_avg"), running("exp_avg_sq")
-        mean += (1 - beta1) * (gradient - mean)
-        square *= beta2
-        square += (1 - beta2) * gradient * gradient
-        if group["amsgrad"]:
-            square = xp.maximum(running("max_exp_avg_sq"), square, out=running("max_exp_avg_sq"))
-        spread = xp.sqrt(square) / math.sqrt(1 - beta2**step) + float(group["eps"])
-        weight -= float(group["lr"]) / (1 - beta1**step) * mean / spread
+        beta1, beta2 = map(float, group["betas"])
+        moments = [state[name].data for name in names]
+        adam.update(weight, gradient, moments, step, float(group["lr"]), (beta1, beta2), float(group["eps"]))

@@ -79,12 +79,12 @@ def _compile(folder, program, expression):
 def _launch(entry, uses_fibers, grid, block, arguments):
     """Each array is copied between poisoned margins, which a stray read picks up and a stray write spoils."""
     assert grid[0] > 0, "an empty launch"
-    fenced, raw = [], []
+    fenced, raw = {}, []
     for argument in arguments:
         if isinstance(argument, np.ndarray) and argument.dtype.type is not np.void:
             memory = np.full(argument.nbytes + 2 * MARGIN, POISON, np.uint8)
             memory[MARGIN:-MARGIN] = _bytes_of(argument)
-            fenced.append((argument, memory))
+            _, memory = fenced.setdefault(id(argument), (argument, memory))  # one array may be given twice
             argument = np.uintp(memory.ctypes.data + MARGIN)
         assert isinstance(argument, np.generic | np.ndarray), f"a bare {type(argument)} reached a kernel"
         raw.append(np.array(argument))
@@ -92,7 +92,7 @@ def _launch(entry, uses_fibers, grid, block, arguments):
     sizes = (ctypes.c_size_t * len(raw))(*(each.nbytes for each in raw))
     status = entry(grid[0], block[0], pointers, sizes, uses_fibers)
     assert status == 0, ["", "an argument has the wrong size", "threads wait at a barrier for ever"][status]
-    for array, memory in fenced:
+    for array, memory in fenced.values():
         assert (memory[:MARGIN] == POISON).all() and (memory[-MARGIN:] == POISON).all(), "wrote out of bounds"
         if not np.array_equal(_bytes_of(array), memory[MARGIN:-MARGIN]):
             _bytes_of(array)[:] = memory[MARGIN:-MARGIN]
