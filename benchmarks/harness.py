@@ -38,6 +38,7 @@ class Workload:
     tolerance: float = 1e-4
     floor_bytes: Callable[[str], int] | None = None  # the least that it must read and write
     gpu_calls: int = 1  # queued back to back in each timed run, as the ops of a model are
+    cpu_calls: int = 1  # more, if it uses threads: those of the last contender spin for a while
     needs_gpu: bool = False
     shows_memory: bool = False
 
@@ -69,7 +70,7 @@ def measure(
     if workload.floor_bytes and device != "cpu":
         source, target = (tg.rand(_COPIED_BYTES // 4, device=device).data for _ in range(2))
         runs[FLOOR] = lambda: target.data.copy_from_device_async(source.data, _COPIED_BYTES)
-    most_calls = 1 if device == "cpu" else calls or workload.gpu_calls
+    most_calls = workload.cpu_calls if device == "cpu" else calls or workload.gpu_calls
     times: dict[str, list[float]] = {name: [] for name in runs}
     for turn in range(_WARM_UP + repeats):
         for name, run in runs.items():

@@ -40,6 +40,7 @@ class _Row:
             1e3,
             tolerance=1e-2,
             gpu_calls=5,
+            cpu_calls=5,
             needs_gpu=self.needs_gpu,
             shows_memory=True,
         )

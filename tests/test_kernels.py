@@ -201,11 +201,10 @@ def run_dense_stack(dtype):
     ]:
         x, gy = (noise((images[0], channels, *images[1:]), dtype) for channels in (net.inputs, 3))
         filters = noise((net.filters_before(net.depth), *[3] * net.ndim), dtype) / 10
-        biases, weight, bias = (
-            noise(shape, dtype) for shape in [(net.depth * net.width,), (3, net.channels), (3,)]
-        )
-        y, stack = msd.forward(net, x, filters, biases, weight, bias)
-        yield from (y, *msd.backward(gy, weight, stack, trains=True))
+        shapes = [(net.depth * net.width,), (3, net.channels), (3,), (net.inputs,), (net.inputs,), (3,), (3,)]
+        weights = msd.Weights(filters, *(noise(shape, dtype) for shape in shapes))
+        y, stack = msd.forward(x, net, weights)
+        yield from (y, *msd.backward(gy, stack, weights, trains=True))
 
 
 def run_adam(dtype):

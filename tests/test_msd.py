@@ -197,7 +197,7 @@ def test_the_stack_is_one_record_and_can_run_backward_twice(device):
     net, x = random_net(1, 1, 12), leaf(tg.randn(1, 1, 5, 5), "float64")
     with tg.Graph() as g:
         total = net(x).sum()
-    assert [record.op for record in g.tape].count("dense_stack") == 1 and len(g.tape) < 8
+    assert [record.op for record in g.tape] == ["dense_stack", "sum"]
     first = g.grad(total, [x, net.filters], retain_graph=True)
     for got, expected in zip(g.grad(total, [x, net.filters]), first, strict=True):
         assert_equal(got, expected)
@@ -229,6 +229,16 @@ def test_a_step_before_backward_and_a_second_derivative_raise(device):
     net.weight.assign(0)
     with pytest.raises(RuntimeError, match="written in place"):
         g.backward(total)
+
+
+def test_tensors_that_the_kernels_cannot_use_are_refused():
+    net, x = nn.MSDNet(1, 1, 3), tg.randn(1, 1, 4, 4)
+    net.in_scale.requires_grad = True
+    with tg.Graph(), pytest.raises(RuntimeError, match="scales and shifts get no gradient"):
+        net(x)
+    net.biases = nn.Parameter(tg.zeros(2))
+    with pytest.raises(ValueError, match=r"biases to be float32 \(3,\), got float32 \(2,\)"):
+        net(x)
 
 
 def test_memory_is_linear_in_depth():

@@ -1,4 +1,4 @@
-"""A mixed-scale dense stack and the 1x1 layer that reads it, forward and backward.
+"""A mixed-scale dense network, forward and backward.
 
 Shifting an image commutes with mixing channels. So for a *run* of channels, one matrix product mixes
 all the earlier, *far* channels for every tap. Each channel of the run then adds up its shifted planes,
@@ -14,15 +14,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tapegraph.kernels import copying, devices, launcher, msd_plan, msd_twins, places, planes
+from tapegraph.kernels import devices, launcher, msd_plan, msd_twins, places, planes
 from tapegraph.kernels.binding import Struct
 from tapegraph.kernels.common import DIVIDER, divider
 from tapegraph.kernels.devices import Array, Shape, xp_of
 from tapegraph.kernels.launcher import Kernel
-from tapegraph.kernels.msd_plan import PADDINGS, Architecture, Plan, Run
+from tapegraph.kernels.msd_plan import PADDINGS, Architecture, Plan
 
 _THREADS, _LONGEST_RUN = 256, 8
-# By the number of axes. A longer run reads the stack less often, but has more near channels.
+# By the number of axes. A longer run reads the stack less often, but has more near channels and more taps.
 _RUN_LENGTH, _PIXELS_A_THREAD = {2: _LONGEST_RUN, 3: 4}, {2: 2, 3: 1}
 _RUN = np.dtype(
     [
@@ -34,81 +34,106 @@ _RUN = np.dtype(
 )
 
 
+class Weights(NamedTuple):
+    """The parameters and then the buffers of an `nn.MSDNet`."""
+
+    filters: Array
+    biases: Array
+    weight: Array
+    bias: Array
+    in_scale: Array
+    in_shift: Array
+    out_scale: Array
+    out_shift: Array
+
+
 class Stack(NamedTuple):
     """What the forward leaves for the backward. `images` is (N, *spatial)."""
 
     net: Architecture
     images: Shape
     plan: Plan
-    matrices: Array
+    matrices: list[Array]
     planes: Array
 
 
-def forward(
-    net: Architecture, x: Array, filters: Array, biases: Array, weight: Array, bias: Array
-) -> tuple[Array, Stack]:
+def forward(x: Array, net: Architecture, w: Weights) -> tuple[Array, Stack]:
     plan = msd_plan.plan(net, _RUN_LENGTH[net.ndim], devices.device_of(x))
-    matrices = places.take(filters.reshape(-1), plan.sources)
-    stack = Stack(net, (len(x), *x.shape[2:]), plan, matrices, _as_planes(x, net.channels))
-    scratch, done = _workspace(stack)
-    for number, run in enumerate(plan.runs):
-        matrix, mixed = _matrix(matrices, run), scratch[: run.shape[1]]
-        own_biases = biases[run.channels.start - net.inputs : run.channels.stop - net.inputs]
+    matrices = _split(places.take(w.filters.reshape(-1), plan.sources), plan)
+    stack = Stack(net, (len(x), *x.shape[2:]), plan, matrices, _to_planes(x, w.in_scale, net.channels))
+    stack.planes[: net.inputs, : math.prod(stack.images)] += w.in_shift[:, None]
+    mixed, done = _workspace(stack)
+    for number, (run, matrix) in enumerate(zip(plan.runs, matrices, strict=True)):
         if run.far:
-            planes.combine(matrix[: run.far].T, stack.planes[: run.far], mixed)
+            planes.combine(matrix[: run.far].T, stack.planes[: run.far], mixed[: run.shape[1]])
+        biases = w.biases[run.channels.start - net.inputs :]
         if launcher.launches(x):
-            _launch(_GROW, stack, number, (matrix, own_biases, mixed), (stack.planes, done))
+            _launch(_GROW, stack, number, (matrix, biases, mixed), (stack.planes, done))
         else:
-            msd_twins.grow(net, stack.images, run, matrix, own_biases, mixed, stack.planes)
-    y = planes.empty(len(weight), math.prod(stack.images), x)
-    planes.combine(weight, stack.planes, y)
-    return copying.packed(_as_images(y, stack.images) + bias.reshape(-1, *[1] * net.ndim)), stack
+            msd_twins.grow(net, stack.images, run, matrix, biases, mixed, stack.planes)
+    outputs = planes.empty(len(w.weight), math.prod(stack.images), x)
+    planes.combine(w.weight, stack.planes, outputs)
+    outputs += w.bias[:, None]
+    y = _to_images(outputs, w.out_scale, stack.images)
+    y += _per_channel(w.out_shift, y)
+    return y, stack
 
 
-def backward(gy: Array, weight: Array, stack: Stack, trains: bool) -> tuple[Array | None, ...]:
-    """The gradients of the forward's arrays. Unless it `trains`, only the first is computed."""
-    xp, net = xp_of(gy), stack.net
-    outputs, gradients = _as_planes(gy, len(weight)), xp.empty_like(stack.planes)
-    planes.combine(weight.T, outputs, gradients)
+def backward(gy: Array, stack: Stack, w: Weights, trains: bool) -> tuple[Array | None, ...]:
+    """The gradients of the input and of the parameters. Unless it `trains`, only the first is computed."""
+    xp, net, plan = xp_of(gy), stack.net, stack.plan
+    outputs, gradients = _to_planes(gy, w.out_scale, len(w.weight)), xp.empty_like(stack.planes)
+    planes.combine(w.weight.T, outputs, gradients)
     scratch, done = _workspace(stack)
-    to_matrices = xp.empty_like(stack.matrices)
-    for number, run in reversed(list(enumerate(stack.plan.runs))):
-        matrix, unmixed = _matrix(stack.matrices, run), scratch[: run.shape[1]]
+    joined = xp.empty(len(plan.sources), gy.dtype)
+    for number, to_matrix in reversed(list(enumerate(_split(joined, plan)))):
+        run, matrix = plan.runs[number], stack.matrices[number]
+        unmixed = scratch[: run.shape[1]]
         if launcher.launches(gy):
             _launch(_SHRINK, stack, number, (matrix, stack.planes), (gradients, unmixed, done))
         else:
             msd_twins.shrink(net, stack.images, run, matrix, stack.planes, gradients, unmixed)
         if trains:
-            planes.dot(stack.planes[: len(matrix)], unmixed, _matrix(to_matrices, run))
+            planes.dot(stack.planes[: len(matrix)], unmixed, to_matrix)
         if run.far:
             planes.combine(matrix[: run.far], unmixed, gradients[: run.far], adds=True)
-    gx = copying.copy(_as_images(gradients[: net.inputs], stack.images))
+    gx = _to_images(gradients, w.in_scale, stack.images)
     if not trains:
         return gx, None, None, None, None
-    to_weight = xp.empty(weight.shape, weight.dtype)
+    to_weight = xp.empty(w.weight.shape, gy.dtype)
     planes.dot(outputs, stack.planes, to_weight)
-    to_filters = places.take(to_matrices, stack.plan.targets).reshape(-1, *[3] * net.ndim)
+    to_filters = places.take(joined, plan.targets).reshape(w.filters.shape)
     return gx, to_filters, planes.totals(gradients[net.inputs :]), to_weight, planes.totals(outputs)
 
 
-def _as_planes(x: Array, rows: int) -> Array:
-    """New planes, the first of which hold the channels of x (N, C, *spatial)."""
+def _to_planes(x: Array, scale: Array, rows: int) -> Array:
+    """New planes, the first of which hold the scaled channels of x (N, C, *spatial)."""
     images = (len(x), *x.shape[2:])
     result = planes.empty(rows, math.prod(images), x)
-    _as_images(result[: x.shape[1]], images)[...] = x
+    xp_of(x).multiply(x, _per_channel(scale, x), out=_view(result, len(scale), images))
     return result
 
 
-def _as_images(rows: Array, images: Shape) -> Array:
-    return rows[:, : math.prod(images)].reshape(len(rows), *images).swapaxes(0, 1)
+def _to_images(rows: Array, scale: Array, images: Shape) -> Array:
+    """The adjoint of `_to_planes`."""
+    xp, view = xp_of(rows), _view(rows, len(scale), images)
+    return xp.multiply(view, _per_channel(scale, view), out=xp.empty(view.shape, view.dtype))
 
 
-def _matrix(matrices: Array, run: Run) -> Array:
-    return matrices[run.span].reshape(run.shape)
+def _view(rows: Array, channels: int, images: Shape) -> Array:
+    return rows[:channels, : math.prod(images)].reshape(channels, *images).swapaxes(0, 1)
+
+
+def _per_channel(values: Array, x: Array) -> Array:
+    return values.reshape(-1, *[1] * (x.ndim - 2))
+
+
+def _split(joined: Array, plan: Plan) -> list[Array]:
+    return [joined[run.span].reshape(run.shape) for run in plan.runs]
 
 
 def _workspace(stack: Stack) -> tuple[Array, Array]:
-    """A plane for each tap of a run, and a count for each run of the blocks that have finished it."""
+    """A plane for each tap of a run, and for each run a count of the blocks that have finished."""
     taps = max((run.shape[1] for run in stack.plan.runs), default=0)
     done = xp_of(stack.planes).zeros(len(stack.plan.runs), np.uint32)
     return planes.empty(taps, math.prod(stack.images), stack.planes), done
@@ -118,19 +143,11 @@ def _launch(
     kernel: Kernel, stack: Stack, number: int, inputs: tuple[Any, ...], out: tuple[Array, ...]
 ) -> None:
     net, run = stack.net, stack.plan.runs[number]
-    many = _PIXELS_A_THREAD[net.ndim]
+    many, steps = _PIXELS_A_THREAD[net.ndim], len(run.channels) + (kernel is _SHRINK)
     tiles = -(-math.prod(stack.images) // (_THREADS * many))
-    kernel(
-        _describe(net, stack.images, stack.planes.shape[1], number, run.channels, run.far),
-        tiles,
-        *inputs,
-        out=out,
-        size=(len(run.channels) + (kernel is _SHRINK)) * tiles * _THREADS,
-        block=_THREADS,
-        Axes=net.ndim,
-        Padding=PADDINGS.index(net.padding),
-        Many=many,
-    )
+    described = _describe(net, stack.images, stack.planes.shape[1], number, run.channels, run.far)
+    template: dict[str, Any] = {"Axes": net.ndim, "Padding": PADDINGS.index(net.padding), "Many": many}
+    kernel(described, tiles, *inputs, out=out, size=steps * tiles * _THREADS, block=_THREADS, **template)
 
 
 @functools.lru_cache(maxsize=4096)

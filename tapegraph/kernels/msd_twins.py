@@ -1,7 +1,7 @@
 """The NumPy twins of msd.cu. They shift one axis at a time, by slices."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -9,6 +9,17 @@ from tapegraph.kernels import planes
 from tapegraph.kernels.devices import Array, Shape
 from tapegraph.kernels.elementwise import keep
 from tapegraph.kernels.msd_plan import Architecture, Run
+
+
+class _Side(NamedTuple):
+    """The taps to one side along an axis. Pixels at `inner` read `seen`, and those at `rim` `mirrored`."""
+
+    tap: int
+    inner: Any
+    seen: Any
+    unseen: Any
+    rim: Any
+    mirrored: Any
 
 
 def grow(
@@ -20,10 +31,9 @@ def grow(
             planes.combine(matrix[near, taps].T, stack[near], mixed[taps], adds=run.far > 0)
         sums = mixed[taps].reshape(*[3] * net.ndim, *images)
         for axis in range(-net.ndim, 0):
-            for side, pixels, sources in _pieces(
-                net.shift(channel, images[axis]), images[axis], axis, net.padding
-            ):
-                sums[1][pixels] += sums[side][sources]
+            for side in _sides(net.shift(channel, images[axis]), images[axis], axis, net.padding):
+                sums[1][side.inner] += sums[side.tap][side.seen]
+                sums[1][side.rim] += sums[side.tap][side.mirrored]
             sums = sums[1]
         sums += biases[member]
         np.maximum(sums.reshape(-1), 0, out=stack[channel])
@@ -34,31 +44,30 @@ def shrink(
 ) -> None:
     for member, channel in reversed(list(enumerate(run.channels))):
         taps, near = slice(member * net.taps, (member + 1) * net.taps), slice(run.far, net.reads(channel))
-        unmixed[taps] = 0
         unmixed[taps][net.taps // 2] = gradients[channel] = keep(gradients[channel], stack[channel] != 0)
         for axis in range(-1, -net.ndim - 1, -1):
             sums = unmixed[taps].reshape(*[3] * net.ndim, *images)[(1,) * (net.ndim + axis)]
-            for side, pixels, sources in _pieces(
-                net.shift(channel, images[axis]), images[axis], axis, net.padding
-            ):
-                sums[side][sources] += sums[1][pixels]
+            for side in _sides(net.shift(channel, images[axis]), images[axis], axis, net.padding):
+                sums[side.tap][side.seen], sums[side.tap][side.unseen] = sums[1][side.inner], 0
+                sums[side.tap][side.mirrored] += sums[1][side.rim]
         if near.stop > near.start:
             planes.combine(matrix[near, taps], unmixed[taps], gradients[near], adds=True)
 
 
 @functools.lru_cache(maxsize=1024)
-def _pieces(shift: int, length: int, axis: int, padding: str) -> list[tuple[int, Any, Any]]:
-    """For the taps on each side along an axis: stretches of pixels, and the ones that they read."""
+def _sides(shift: int, length: int, axis: int, padding: str) -> list[_Side]:
     reach, edge = abs(shift), int(padding == "reflect")
-    back, ahead = (0, 2) if shift > 0 else (2, 0)
-    pieces = [
-        (back, slice(reach, length), slice(length - reach)),
-        (ahead, slice(length - reach), slice(reach, length)),
-    ]
-    if reach and padding != "zeros":
-        pieces += [
-            (back, slice(reach - 1, None, -1), slice(edge, edge + reach)),
-            (ahead, slice(None, -reach - 1, -1), slice(length - edge - reach, length - edge)),
-        ]
-    after = (slice(None),) * (-1 - axis)
-    return [(side, (..., pixels, *after), (..., sources, *after)) for side, pixels, sources in pieces]
+    rim = 0 if padding == "zeros" else reach
+    pixels = range(length)
+    sides = []
+    for tap, order in ((0, pixels), (2, pixels[::-1])) if shift > 0 else ((2, pixels), (0, pixels[::-1])):
+        inner, seen = order[reach:], order[: length - reach]
+        if order.step < 0:  # NumPy is quicker going forwards
+            inner, seen = inner[::-1], seen[::-1]
+        parts = inner, seen, order[length - reach :], order[:rim], order[edge : edge + rim][::-1]
+        sides.append(_Side(tap, *((..., _as_slice(part), *[slice(None)] * (-1 - axis)) for part in parts)))
+    return sides
+
+
+def _as_slice(part: range) -> slice:
+    return slice(part.start, part.stop if part.stop >= 0 else None, part.step) if part else slice(0)

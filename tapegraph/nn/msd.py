@@ -8,10 +8,11 @@ from typing import Any, Self
 import numpy as np
 
 from tapegraph.engine.create import as_tensor
-from tapegraph.engine.errors import named
+from tapegraph.engine.errors import USUAL, name_error, named
 from tapegraph.engine.tensor import Operand, Tensor
 from tapegraph.kernels import devices
 from tapegraph.kernels.dtypes import DTypeLike
+from tapegraph.kernels.msd import Weights
 from tapegraph.kernels.msd_plan import PADDINGS, Architecture
 from tapegraph.nn import msdnet_files
 from tapegraph.nn.module import Module, Parameter
@@ -126,15 +127,14 @@ class MSDNet(Module):
         return self.filters[start:stop].reshape(self.width, -1, *self.filters.shape[1:])
 
     def forward(self, x: Operand) -> Tensor:
-        x = as_tensor(x, self.weight.device)
-        self._check_shape(x.shape, self.in_channels, "MSDNet: expected an input")
         try:
-            checks.require_weights(x, self.weight, None)  # before scaling promotes it
-        except TypeError as error:
-            raise TypeError(f"MSDNet: {error}") from None
-        scaled = _scale(x if x.ndim == self.ndim + 2 else x[None], self.in_scale, self.in_shift)
-        y = dense_stack(scaled, self.filters, self.biases, self.weight, self.bias, self._net)
-        y = _scale(y, self.out_scale, self.out_shift)
+            x = as_tensor(x, self.weight.device)
+            self._check_shape(x.shape, self.in_channels, "an input")
+            weights = [getattr(self, name) for name in Weights._fields]
+            y = dense_stack(x if x.ndim == self.ndim + 2 else x[None], self._net, weights)
+        except USUAL as error:
+            name_error(error, "MSDNet", replace=True)
+            raise
         return y if x.ndim == y.ndim else y[0]
 
     @named
@@ -171,17 +171,17 @@ class MSDNet(Module):
             [f"{self.in_channels}, {self.out_channels}", *(f"{n}={getattr(self, n)!r}" for n in names)]
         )
 
-    def _check_shape(self, shape: devices.Shape, channels: int, expected: str) -> None:
+    def _check_shape(self, shape: devices.Shape, channels: int, what: str) -> None:
         if len(shape) - self.ndim not in (1, 2) or shape[-self.ndim - 1] != channels:
             axes = f"{channels}, {'D, ' * (self.ndim == 3)}H, W"
-            raise ValueError(f"{expected} of shape (N, {axes}) or ({axes}), got {shape}")
+            raise ValueError(f"expected {what} of shape (N, {axes}) or ({axes}), got {shape}")
 
     def _statistics(self, data: Any, channels: int, what: str) -> tuple[Any, Any]:
         """Each channel's mean and standard deviation, or 1 for none. Only one plane at a time is widened."""
         rows = []
         for batch in data if isinstance(data, list | tuple) else [data]:
             batch = as_tensor(batch.detach() if isinstance(batch, Tensor) else batch)
-            self._check_shape(batch.shape, channels, f"expected {what}")
+            self._check_shape(batch.shape, channels, what)
             images = batch.data if batch.ndim == self.ndim + 2 else batch.data[None]
             rows += [[_summary(plane) for plane in image] for image in images if image.size]
         if not rows:
@@ -199,11 +199,6 @@ def _count(value: Any, what: str, least: int = 1) -> int:
         kind = ValueError if hasattr(value, "__index__") else TypeError
         raise kind(f"MSDNet: expected {what} to be an integer of at least {least}, got {value!r}")
     return int(value)
-
-
-def _scale(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
-    shape = (-1, *[1] * (x.ndim - 2))
-    return x * scale.reshape(shape) + shift.reshape(shape)
 
 
 def _summary(plane: devices.Array) -> tuple[float, ...]:

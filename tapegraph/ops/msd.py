@@ -1,4 +1,4 @@
-"""The mixed-scale dense stack as one op, for `nn.MSDNet`."""
+"""The whole of an `nn.MSDNet` as one op."""
 
 from tapegraph.engine.op import Result, op
 from tapegraph.engine.state import is_tracked
@@ -9,34 +9,32 @@ from tapegraph.kernels.msd_plan import Architecture
 from tapegraph.ops import checks
 
 
-def dense_stack(
-    x: Tensor, filters: Tensor, biases: Tensor, weight: Tensor, bias: Tensor, net: Architecture
-) -> Tensor:
-    """Grow the stack from x (N, C, *spatial), and read it with `weight` (O, channels) and `bias`."""
-    expected = (
+def dense_stack(x: Tensor, net: Architecture, weights: list[Tensor]) -> Tensor:
+    """The network's output for x (N, C, *spatial). `weights` has the order of `kernels.Weights`."""
+    outputs = len(weights[2])
+    shapes = [
         (net.filters_before(net.depth), *[3] * net.ndim),
         (net.depth * net.width,),
-        (len(weight), net.channels),
-    )
-    if (filters.shape, biases.shape, weight.shape) != expected:
-        raise ValueError(
-            f"expected filters, biases and a weight of shapes {expected}, "
-            f"got {(filters.shape, biases.shape, weight.shape)}"
-        )
-    for each in x, filters, biases:
-        checks.require_weights(each, weight, bias)
-    trains = any(map(is_tracked, (filters, biases, weight, bias)))
-    return _dense_stack(x, filters, biases, weight, bias, net, trains)
+        (outputs, net.channels),
+    ]
+    shapes += [(outputs,), (net.inputs,), (net.inputs,), (outputs,), (outputs,)]
+    checks.require_weights(x, weights[2], None)
+    for name, each, shape in zip(kernels.Weights._fields, weights, shapes, strict=True):
+        if each.shape != shape or each.dtype != x.dtype:
+            raise ValueError(f"expected {name} to be {x.dtype} {shape}, got {each.dtype} {each.shape}")
+    tracked = [is_tracked(each) for each in weights]
+    if any(tracked[4:]):
+        raise RuntimeError("the scales and shifts get no gradient; to train some, scale outside the network")
+    return _dense_stack(net, any(tracked), x, *weights)
 
 
 @op
-def _dense_stack(
-    x: Tensor, filters: Tensor, biases: Tensor, weight: Tensor, bias: Tensor, net: Architecture, trains: bool
-) -> Result:
-    y, stack = kernels.forward(net, *(widen(each.data) for each in (x, filters, biases, weight, bias)))
+def _dense_stack(net: Architecture, trains: bool, x: Tensor, *weights: Tensor) -> Result:
+    arrays = kernels.Weights(*(widen(each.data) for each in weights))
+    y, stack = kernels.forward(widen(x.data), net, arrays)
 
     def backward(gy: Tensor) -> tuple[Tensor | None, ...]:
-        gradients = kernels.backward(widen(gy.data), widen(weight.data), stack, trains)
-        return tuple(None if each is None else Tensor(each) for each in gradients)
+        gradients = kernels.backward(widen(gy.data), stack, arrays, trains)
+        return None, None, *(None if each is None else Tensor(each) for each in gradients)
 
     return Tensor(cast(y, x.dtype)), backward
