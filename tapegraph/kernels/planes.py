@@ -16,7 +16,7 @@ _PITCH = 128
 _GROUPS, _SHARERS, _COMBINE_BLOCK, _DOT_BLOCK = 8, 4, 128, 256
 # What fits in a thread's registers. The rows of `dot` are for 4-byte elements.
 _COMBINE_ROWS, _DOT_ROWS, _DOT_COLUMNS = 13, 13, 9
-_CPU_COLUMNS = 2**12  # at a time, so that a temporary stays in the cache
+_CPU_COLUMNS = 2**14  # at a time, so that a temporary stays in the cache
 
 
 def empty(rows: int, length: int, like: Array) -> Array:
