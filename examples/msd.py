@@ -6,7 +6,7 @@
     python examples/msd.py train scans/ labels/ --segment --unlabelled 0
     python examples/msd.py predict msd-output/model.safetensors new-scans/
 
-Images are a folder of TIFF or PNG files, or a multi-page TIFF. docs/msd.md has the details.
+Images are a folder of TIFF or PNG files, or a multi-page TIFF. docs/msd-example.md has the details.
 """
 
 import argparse
@@ -27,11 +27,11 @@ from msd_training import MODEL, train
 
 # For folders, and for the pictures, which a CPU can learn in a minute.
 DEFAULTS = {
-    "depth": (100, 30),
+    "depth": (100, 40),
     "dilations": (10, 3),
     "steps": (10_000, 4000),
-    "patch": (256, 48),
-    "batch": (1, 4),
+    "patch": (128, 32),
+    "batch": (4, 8),
     "lr": (2e-3, 1e-2),
 }
 
@@ -82,8 +82,8 @@ def run_prediction(options: argparse.Namespace) -> None:
     print(f"wrote {len(outputs)} files to {options.out}")
     if strangers:
         print(
-            f"warning: the values in {len(strangers)} images, such as {strangers[0]}, are far from those that "
-            "the model learned on. Do they have the same bit depth?",
+            f"warning: the values in {len(strangers)} images, such as {strangers[0]}, are far from "
+            "those that the model learned on. Do they have the same bit depth?",
             file=sys.stderr,
         )
 
@@ -164,7 +164,7 @@ def _parser() -> argparse.ArgumentParser:
         "steps": "in all",
         "patch": "side of the squares that it trains on",
         "batch": "squares a step",
-        "lr": "the first rate",
+        "lr": "the highest learning rate",
     }
     for name, (usual, pictures) in DEFAULTS.items():
         kind = _number(float, "a number above 0", lambda x: 0 < x < math.inf) if name == "lr" else count

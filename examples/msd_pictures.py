@@ -12,7 +12,7 @@ from msd_model import Model
 from msd_samples import Pairs
 
 NOISE = 0.1  # the standard deviation, where white is 1
-TRAINING = "astronaut", "coffee", "rocket", "brick", "gravel", "text", "page", "immunohistochemistry"
+TRAINING = "astronaut", "coffee", "rocket", "brick", "gravel", "immunohistochemistry"
 UNSEEN = "camera", "coins", "chelsea"
 _FILTERS = {
     "Gaussian filter": (filters.gaussian, (0.3, 3.0)),
@@ -20,20 +20,20 @@ _FILTERS = {
 }
 
 
-def _picture(name: str) -> tuple[np.ndarray, np.ndarray]:
-    """Noisy and clean, in grey."""
+def _picture(name: str) -> np.ndarray:
     pixels = getattr(data, name)()
-    clean = util.img_as_float32(color.rgb2gray(pixels) if pixels.ndim == 3 else pixels)
-    return clean + NOISE * np.random.default_rng(list(name.encode())).standard_normal(
-        clean.shape, np.float32
-    ), clean
+    return util.img_as_float32(color.rgb2gray(pixels) if pixels.ndim == 3 else pixels)
+
+
+def _noisy(clean: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    return clean + NOISE * rng.standard_normal(clean.shape, np.float32)
 
 
 def training_pairs() -> Pairs:
-    noisy, clean = zip(
-        *([Slice(Path(name), None, each[None]) for each in _picture(name)] for name in TRAINING), strict=True
-    )
-    return list(noisy), dict(enumerate(clean))
+    """Each picture, and its negative."""
+    rng, pictures = np.random.default_rng(0), {name: _picture(name)[None] for name in TRAINING}
+    clean = [Slice(Path(name), None, each) for name, x in pictures.items() for each in (x, 1 - x)]
+    return [Slice(each.path, None, _noisy(each.image, rng)) for each in clean], dict(enumerate(clean))
 
 
 def _psnr(clean: np.ndarray, result: np.ndarray) -> float:
@@ -52,8 +52,10 @@ def _at_its_best(name: str, noisy: np.ndarray, clean: np.ndarray) -> np.ndarray:
 def compare(model: Model, path: Path) -> None:
     """Print the PSNR of each method on pictures that the model has not seen, and draw their middles."""
     figure, scores = Figure(figsize=(15, 9.6), layout="constrained"), {}
+    rng = np.random.default_rng(1)
     for name, row in zip(UNSEEN, figure.subplots(len(UNSEEN), 5), strict=True):
-        noisy, clean = _picture(name)
+        clean = _picture(name)
+        noisy = _noisy(clean, rng)
         results = {"noisy": noisy, **{method: _at_its_best(method, noisy, clean) for method in _FILTERS}}
         results["network"] = model.apply(noisy[None])[0]
         for method, result in results.items():

@@ -16,6 +16,7 @@ from msd_samples import Data, Sample, patches
 from tapegraph import nn, optim
 
 MODEL, CHECKPOINT = "model.safetensors", "checkpoint.safetensors"
+_WARM_UP = 0.05  # the share of the steps over which the rate rises
 _FIXED = (
     "segment",
     "slices",
@@ -41,7 +42,8 @@ def train(data: Data, options: Namespace) -> None:
         while step < options.steps and not stops:
             rng = np.random.default_rng([options.seed, step])  # so a resumed run draws what a whole one would
             batch = patches(data.training, options.batch, side, options.augment, rng)
-            opt.lr = options.lr * (1 + math.cos(math.pi * step / options.steps)) / 2
+            share = (step + 1) / (options.steps + 1)
+            opt.lr = options.lr * min(share / _WARM_UP, (1 + math.cos(math.pi * share)) / 2)
             with tg.Graph() as g:
                 loss = _loss(model, *batch)
             opt.zero_grad()
@@ -73,7 +75,19 @@ def _network(data: Data, options: Namespace) -> nn.MSDNet:
     few = data.training[:: len(data.training) // 50 + 1]
     labelled = None if options.segment else [each.target[:, each.is_labelled][:, None] for each in few]
     net.normalize([np.stack(each.planes) for each in few], labelled)
+    if not options.segment:
+        net.weight[:, : net.in_channels].assign(_straight_fit(net, few))
     return net
+
+
+def _straight_fit(net: nn.MSDNet, samples: list[Sample]) -> np.ndarray:
+    """The best weights from each pixel's inputs to its targets. From there the layers need learn only
+    what that misses, which is much quicker."""
+    x = np.hstack([[plane.flat[each.anchors] for plane in each.planes] for each in samples]).T
+    y = np.hstack([[plane.flat[each.anchors] for plane in each.target] for each in samples]).T
+    x = x * net.in_scale.numpy() + net.in_shift.numpy()
+    y = (y - net.out_shift.numpy()) / net.out_scale.numpy()
+    return np.linalg.lstsq(x, y, rcond=1e-2)[0].T
 
 
 def _loss(model: Model, x: np.ndarray, target: np.ndarray, is_labelled: np.ndarray) -> tg.Tensor:

@@ -62,7 +62,7 @@ def noise(*shape, dtype="uint8"):
 
 def test_without_folders_it_beats_the_classic_filters(run, device):
     pytest.importorskip("skimage")
-    output = run("train --steps 1200")
+    output = run("train --steps 2500")
     mean = {name: float(value) for name, value in re.findall(r"^([a-zA-Z ]+?)  .* (\d+\.\d+)$", output, re.M)}
     assert mean["network"] > mean["total variation"] > mean["Gaussian filter"] > mean["noisy"] + 7
     assert np.asarray(Image.open("msd-output/denoised.png")).std() > 20
@@ -131,14 +131,16 @@ def test_an_interrupted_run_resumes_to_the_same_model(run, device, monkeypatch):
 
 
 def test_validation_keeps_the_best_model_not_the_last(run):
-    """The validation targets are the training targets' negative, so learning makes them worse."""
+    """The validation labels are the opposite of the training labels, so learning makes them worse."""
     x = noise(2, 20, 20)
-    for name, pixels in ("x", x), ("same", x), ("negative", 249 - x):
+    for name, pixels in ("x", x), ("same", x // 125), ("opposite", 1 - x // 125):
         save(f"{name}.tif", pixels)
-    run(f"train x.tif same.tif --validation x.tif negative.tif --steps 30 {SMALL} --validate-every 1")
+    run(
+        f"train x.tif same.tif --segment --validation x.tif opposite.tif "
+        f"--steps 30 {SMALL} --validate-every 1"
+    )
     best, last = (tg.load(f"msd-output/{name}.safetensors")["weights"] for name in ("model", "checkpoint"))
-    assert abs(best["weight"]).max().item() == pytest.approx(0.03, rel=1e-3)  # Adam's first step
-    assert abs(last["weight"]).max().item() > 0.2
+    assert abs(best["weight"]).max().item() < 0.03 < 0.2 < abs(last["weight"]).max().item()
 
 
 def test_patches_take_all_eight_orientations_and_keep_pairs_together():
