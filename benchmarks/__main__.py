@@ -38,12 +38,12 @@ def main() -> None:
         # Handing backward to PyTorch's own thread can take longer than a whole row.
         torch.autograd.set_multithreading_enabled(False)
     print(
-        f"{'row':<17}{'contender':<21}{'median':>8}  {'unit':<10}{'of the floor':>12}{'best peer / this':>18}"
+        f"{'row':<21}{'contender':<21}{'median':>8}  {'unit':<10}{'of the floor':>12}{'best peer / this':>18}"
         f"{'peak MiB':>10}"
     )
     for row in arguments.rows or WORKLOADS:
         if WORKLOADS[row].needs_gpu and device == "cpu":
-            print(f"{row:<17}needs a GPU")
+            print(f"{row:<21}needs a GPU")
             continue
         times, peaks = measure(
             WORKLOADS[row],
@@ -56,7 +56,7 @@ def main() -> None:
         for name, time in times.items():
             share = f"{times[FLOOR] / time:.0%}" if FLOOR in times else ""
             ratio = f"{min(peers) / time:.2f}" if peers and name.startswith(OURS) else ""
-            line = f"{row:<17}{name:<21}{time:>8.3f}  {WORKLOADS[row].unit:<10}{share:>12}{ratio:>18}"
+            line = f"{row:<21}{name:<21}{time:>8.3f}  {WORKLOADS[row].unit:<10}{share:>12}{ratio:>18}"
             line += f"{peaks[name] / 2**20:>10.0f}" if name in peaks else ""
             print(line.rstrip(), flush=True)
     print(f"on {device}: {describe_machine(device)}")

@@ -11,7 +11,7 @@ import tapegraph as tg
 from benchmarks.harness import COMPILED, OURS, Run, Unavailable, Workload
 from tapegraph import nn, optim
 
-_CHECKPOINTED_LAYERS = 10
+_CHECKPOINTED_LAYERS = _LAYERS_A_PRODUCT = 10
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,8 @@ class _Row:
     depth: int
     shape: tuple[int, ...]
     needs_gpu: bool = True
-    is_huge: bool = False  # PyTorch's memory grows as the square of the depth, and would not fit in 80 GB
+    is_huge: bool = False  # the padded stacks of all the layers would not fit in 80 GB
+    is_rewritten: bool = False  # PyTorch uses our method, instead of convolutions
 
     def workload(self) -> Workload:
         peers = {
@@ -72,6 +73,7 @@ class _Row:
         if is_captured and not on_gpu:
             raise Unavailable("it needs a GPU")
         torch.backends.cudnn.benchmark = True
+        torch.backends.cuda.matmul.allow_tf32 = self.is_rewritten  # as its convolutions do by default
         net, *data = self._start(device)
         x, target = map(torch.from_dlpack, data)
         layers = [(net.filters_of(i), net.biases[i : i + 1]) for i in range(self.depth)]
@@ -82,6 +84,8 @@ class _Row:
         opt = torch.optim.Adam(parameters, fused=True, capturable=is_captured)
         dilations = np.resize(net.dilations, self.depth).tolist()
         loss_of = functools.partial(_their_loss, torch, parameters, dilations, self.is_huge)
+        if self.is_rewritten:
+            loss_of = functools.partial(_rewritten_loss, torch, parameters, dilations)
         if is_compiled:
             torch.compiler.reset()
             loss_of = torch.compile(loss_of, dynamic=False, fullgraph=True)
@@ -130,6 +134,36 @@ def _their_loss(
     return functional.mse_loss(conv(x, parameters[-2], parameters[-1]), target)
 
 
+def _rewritten_loss(torch: Any, parameters: list[Any], dilations: list[int], x: Any, target: Any) -> Any:
+    """For one image: matrix products mix the stack into a plane for each tap, which are shifted and added."""
+    height, width = x.shape[2:]
+    blocks = [x.reshape(-1, height * width)]
+
+    def mix(weights: Any) -> Any:
+        parts = weights.split([len(block) for block in blocks], 1)
+        total = parts[0] @ blocks[0]
+        for part, block in zip(parts[1:], blocks[1:], strict=True):
+            total = torch.addmm(total, part, block)
+        return total
+
+    for first in range(0, len(dilations), _LAYERS_A_PRODUCT):
+        layers = range(len(dilations))[first : first + _LAYERS_A_PRODUCT]
+        old, new = sum(map(len, blocks)), []
+        taps = [parameters[2 * i][0].flatten(1).T for i in layers]
+        mixed = mix(torch.cat([each[:, :old] for each in taps])).split(9)
+        for i, own, planes in zip(layers, taps, mixed, strict=True):
+            if new:
+                planes = torch.addmm(planes, own[:, old:], torch.cat(new))
+            d, total = dilations[i], parameters[2 * i + 1]
+            padded = torch.nn.functional.pad(planes.view(9, height, width), [d] * 4, "reflect")
+            for tap, plane in enumerate(padded.unbind()):
+                total = total + plane.narrow(0, tap // 3 * d, height).narrow(1, tap % 3 * d, width)
+            new.append(total.relu().view(1, -1))
+        blocks.append(torch.cat(new))
+    y = mix(parameters[-2].flatten(1)) + parameters[-1]
+    return torch.nn.functional.mse_loss(y.view(target.shape), target)
+
+
 def _capture(torch: Any, step: Callable[[], Any]) -> Callable[[], Any]:
     side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     side.wait_stream(torch.cuda.current_stream())
@@ -152,6 +186,8 @@ _ROWS = [
     _Row("msd_batch", 100, (8, 1, 128, 128)),
     _Row("msd_large", 100, (1, 1, 2048, 2048), is_huge=True),
     _Row("msd_volume", 100, (1, 1, 64, 64, 64)),
+    _Row("msd_rewritten", 100, (1, 1, 512, 512), is_rewritten=True),
     _Row("msd_small", 30, (1, 1, 128, 128), needs_gpu=False),
+    _Row("msd_small_rewritten", 30, (1, 1, 128, 128), needs_gpu=False, is_rewritten=True),
 ]
 WORKLOADS = [row.workload() for row in _ROWS]

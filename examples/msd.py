@@ -14,11 +14,15 @@ import functools
 import math
 import re
 import sys
-from collections.abc import Callable, Iterator
+import warnings
+from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 
+import numpy as np
 from tqdm import tqdm
 
+import msd_files as files
 import msd_images as images
 import msd_model
 import tapegraph as tg
@@ -45,6 +49,7 @@ def run_training(options: argparse.Namespace) -> None:
             raise ValueError(f"give the targets for {options.inputs} too")
         sources = [(options.inputs, options.targets), *[options.validation] * bool(options.validation)]
         sets = [images.read_pairs(*pair, options.segment, options.sparse) for pair in sources]
+        _describe(*sets[0], options.slices)
     elif options.segment or options.slices > 1 or options.validation or options.unlabelled:
         raise ValueError("--segment, --slices, --validation and --unlabelled need inputs and targets")
     else:
@@ -53,48 +58,84 @@ def run_training(options: argparse.Namespace) -> None:
         sets = [msd_pictures.training_pairs()]
     data = prepare(sets, options.slices, options.segment, options.unlabelled)
     task = "regression" if data.classes is None else f"classes {sorted(data.classes.squeeze().tolist())}"
-    print(f"{len(sets[0][1])} pairs of images, {task}, on {tg.get_default_device()}", flush=True)
+    print(f"{task}, on {tg.get_default_device()}", flush=True)
     train(data, options)
     if not has_folders:
         msd_pictures.compare(msd_model.load(options.out / MODEL, None, False), options.out / "denoised.png")
 
 
+def _describe(slices: list[images.Slice], paired: dict[int, images.Slice], count: int) -> None:
+    """Show how the files were understood, so that a wrong guess is seen before the training."""
+    index, target = next(iter(paired.items()))
+    print(f"{images.counted(len(paired), 'pair')} of images, the first being")
+    print(*(f"  {each}: {each.layout}" for each in (slices[index], target)), sep="\n")
+    _check_alpha(slices)
+    if count > 1:
+        _check_order([each.path for each in slices if each.page is None])
+
+
+def _check_alpha(slices: list[images.Slice]) -> None:
+    if odd := next((each for each in slices if each.alpha is not None and np.ptp(each.alpha)), None):
+        warnings.warn(f"{odd} marks a channel that varies as alpha, so it is dropped", stacklevel=1)
+
+
+def _check_order(paths: list[Path]) -> None:
+    for remark in files.irregularities(paths):
+        warnings.warn(f"among the neighbouring slices, {remark}", stacklevel=1)
+
+
 def run_prediction(options: argparse.Namespace) -> None:
-    model = msd_model.load(
-        options.model / MODEL if options.model.is_dir() else options.model, options.slices, options.segment
-    )
-    outputs = {path: options.out / f"{path.stem}.tif" for path in images.find(options.inputs)}
-    if options.out.resolve() == next(iter(outputs)).parent.resolve():
-        raise ValueError(f"{options.out} holds the inputs; choose another --out")
-    if not options.overwrite and (taken := next(filter(Path.exists, outputs.values()), None)):
-        raise ValueError(f"{taken} exists; choose another --out, or pass --overwrite")
+    source = options.model / MODEL if options.model.is_dir() else options.model
+    if not source.exists():
+        raise ValueError(f"there is no model {source}; `train` writes one at its first validation")
+    model = msd_model.load(source, options.slices, options.segment)
+    paths = files.find(options.inputs)
+    outputs = _outputs(paths, options.out, options.overwrite)
     options.out.mkdir(parents=True, exist_ok=True)
-    strangers = []
-    with tqdm(total=len(outputs), unit="file", bar_format="{l_bar}{bar}| {elapsed}<{remaining}") as progress:
-        for slices, own in _with_neighbours(list(outputs), model.slices // 2):
-            results = []
-            for index in own:
-                x = model.input_for(slices, index)
-                strangers += [str(slices[index])] * model.is_unfamiliar(x)
-                results.append(model.apply(x))
-                progress.update(min(1 / len(own), progress.total - progress.n))
-            images.write(outputs[slices[own.start].path], results)
-    print(f"wrote {len(outputs)} files to {options.out}")
+    read = functools.lru_cache(model.slices)(images.read)  # only these files are in memory
+    strangers, failures, singles, reach = [], {}, [], model.slices // 2
+    with tqdm(total=len(paths), unit="file", bar_format="{l_bar}{bar}| {elapsed}<{remaining}") as progress:
+        for number, path in enumerate(paths):
+            try:
+                own, results = read(path), []
+                _check_alpha(own)
+                singles += [path] * (len(own) == 1)
+                before, after = paths[max(number - reach, 0) : number], paths[number + 1 :][:reach]
+                start = sum(len(read(each)) for each in before)
+                slices = [each for file in (*before, path, *after) for each in read(file)]
+                for index in range(start, start + len(own)):
+                    x = model.input_for(slices, index)
+                    strangers += [str(slices[index])] * model.is_unfamiliar(x)
+                    results.append(model.apply(x))
+                    progress.update(min(1 / len(own), progress.total - progress.n))
+                images.write(outputs[number], results)
+            except ValueError as error:  # one bad file should not stop a night's work
+                failures[path] = error
+    print(f"wrote {images.counted(len(paths) - len(failures), 'file')} to {options.out}")
+    if reach:
+        _check_order(singles)
     if strangers:
-        print(
-            f"warning: the values in {len(strangers)} images, such as {strangers[0]}, are far from "
+        warnings.warn(
+            f"the values in {images.counted(len(strangers), 'image')}, such as {strangers[0]}, are far from "
             "those that the model learned on. Do they have the same bit depth?",
-            file=sys.stderr,
+            stacklevel=1,
         )
+    if failures:
+        raise ValueError(f"no result for {files.some(list(failures))}: {next(iter(failures.values()))}")
 
 
-def _with_neighbours(paths: list[Path], reach: int) -> Iterator[tuple[list[images.Slice], range]]:
-    """For each file, the slices of the files around it and where its own are. Only those are in memory."""
-    read = functools.lru_cache(2 * reach + 1)(images.read)
-    for number, path in enumerate(paths):
-        files = [read(each) for each in paths[max(number - reach, 0) : number + reach + 1]]
-        start = sum(map(len, files[: min(number, reach)]))
-        yield [each for file in files for each in file], range(start, start + len(read(path)))
+def _outputs(paths: list[Path], folder: Path, overwrite: bool) -> list[Path]:
+    outputs = [folder / f"{path.stem}.tif" for path in paths]
+    if folder.resolve() in {
+        each.resolve() for path in paths for each in (path.parent, path.resolve().parent)
+    }:
+        raise ValueError(f"{folder} holds the inputs; choose another --out")
+    counts = Counter(path.stem.casefold() for path in paths)
+    if twins := [path for path in paths if counts[path.stem.casefold()] > 1]:
+        raise ValueError(f"the results of {files.some(twins)} would have the same name")
+    if not overwrite and (taken := next(filter(Path.exists, outputs), None)):
+        raise ValueError(f"{taken} exists; choose another --out, or pass --overwrite")
+    return outputs
 
 
 def _number(kind: type, what: str, is_valid: Callable[[float], bool]) -> Callable[[str], float]:
@@ -203,7 +244,10 @@ def main() -> None:
     try:
         if options.device:
             tg.set_default_device(options.device)
-        options.command(options)
+        with warnings.catch_warnings():
+            warnings.simplefilter("default", UserWarning)
+            warnings.showwarning = lambda message, *_: tqdm.write(f"warning: {message}", sys.stderr)
+            options.command(options)
     except (ValueError, OSError, RuntimeError, ImportError) as error:
         sys.exit(f"error: {error}")
     except MemoryError as error:

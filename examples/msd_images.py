@@ -1,18 +1,19 @@
-"""Finds, reads, pairs and writes the images of msd.py. An image is an array (channels, height, width)."""
+"""Reads and writes the images of msd.py. An image is an array (channels, height, width)."""
 
-import re
-import unicodedata
-from collections import Counter
-from dataclasses import dataclass
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import tifffile
 from PIL import Image
 
-SUFFIXES = {".tif", ".tiff", ".png"}
+from msd_files import are_one_series, find, match
+
 _PNG, _PNG_DEPTH = b"\x89PNG", 24
 _ALPHA = {tifffile.EXTRASAMPLE.ASSOCALPHA, tifffile.EXTRASAMPLE.UNASSALPHA}
+_MOST_CHANNELS, _NARROWEST = 8, 24  # an array (24, 24, 8) without named axes is not 24 strips
 
 
 @dataclass(frozen=True)
@@ -22,73 +23,90 @@ class Slice:
     path: Path
     page: int | None  # None if it is the only one
     image: np.ndarray
+    alpha: np.ndarray | None = None
+    palette: np.ndarray | None = None  # the colours, (values, 3), if the image holds their indices
+    volume: int = 0  # within the file: each time point of a hyperstack is one
 
     def __str__(self) -> str:
         return str(self.path) if self.page is None else f"{self.path} (page {self.page + 1})"
 
+    @property
+    def size(self) -> str:
+        return "x".join(map(str, self.image.shape[:0:-1]))
 
-def find(source: Path) -> list[Path]:
-    """A file, or a folder's images in the order of their numbers."""
-    if not source.exists():
-        raise FileNotFoundError(f"{source} does not exist")
-    if not source.is_dir():
-        return [source]
-    visible = [path for path in source.iterdir() if not path.name.startswith(".")]
-    paths = [path for path in visible if path.suffix.lower() in SUFFIXES and not path.is_dir()]
-    if not paths:
-        raise ValueError(
-            f"{source} has no TIFF or PNG files" + f", only {_some(sorted(visible))}" * bool(visible)
-        )
-    counts = Counter(map(_words, paths))
-    if twins := [path for path in paths if counts[_words(path)] > 1]:
-        raise ValueError(
-            f"in {source}, these files have the same name and number: {_some(sorted(twins, key=_words))}"
-        )
-    return sorted(paths, key=_words)
+    @property
+    def layout(self) -> str:
+        return f"{self.size}, {counted(len(self.image), 'channel')}, {self.image.dtype.name}"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
 
 
 def read(path: Path, as_labels: bool = False) -> list[Slice]:
-    """The pages of a file, without alpha. Colour that is all grey becomes grey."""
+    """The pages of a file. A palette's indices become its colours, unless they are labels."""
     try:
         with path.open("rb") as file:
             header = file.read(_PNG_DEPTH + 1)
-        images = [_read_png(path, header[-1], as_labels)] if header.startswith(_PNG) else _read_tiff(path)
+        pages = [_read_png(path, header[-1])] if header.startswith(_PNG) else list(_read_tiff(path))
     except Exception as error:  # each decoder has errors of its own
         raise ValueError(f"cannot read {path} as TIFF or PNG: {error}") from error
-    if not images or any(image.dtype.kind not in "biuf" or not image.size for image in images):
+    if not pages or any(each.image.dtype.kind not in "biuf" or not each.image.size for each in pages):
         raise ValueError(f"{path} holds no image of real numbers")
-    images = [image[:1] if len(image) == 3 and (image == image[0]).all() else image for image in images]
-    images = [image.astype(np.uint8) if image.dtype == bool else image for image in images]
-    return [Slice(path, None if len(images) == 1 else page, image) for page, image in enumerate(images)]
+    for number, each in enumerate(pages):
+        image, palette = each.image, each.palette
+        if palette is not None and not as_labels:
+            image, palette = palette.T.take(image[0], axis=1, mode="clip"), None
+        if image.dtype == bool:
+            image = np.where(image, np.uint8(255), np.uint8(0))
+        if len(image) == 3 and (image == image[0]).all():
+            image = image[:1]
+        pages[number] = replace(each, page=number if len(pages) > 1 else None, image=image, palette=palette)
+    return pages
 
 
-def _read_png(path: Path, bits: int, as_labels: bool) -> np.ndarray:
+def _read_png(path: Path, bits: int) -> Slice:
     with Image.open(path) as picture:
+        if picture.mode == "P":
+            palette = np.array(picture.getpalette(), np.uint8).reshape(-1, 3)
+            alpha = np.asarray(picture.convert("RGBA"))[..., 3] if picture.has_transparency_data else None
+            return Slice(path, None, np.asarray(picture)[None], alpha, palette)
         if bits == 16 and not picture.mode.startswith("I"):  # Pillow would keep only 8 of them
             import imagecodecs
 
             pixels = imagecodecs.png_decode(path.read_bytes())
         else:
-            pixels = np.asarray(picture.convert("RGBA") if picture.mode == "P" and not as_labels else picture)
-    channels = np.moveaxis(np.atleast_3d(pixels), -1, 0)
-    return channels[: 3 if len(channels) >= 3 else 1]
+            pixels = np.asarray(picture)
+    planes = np.moveaxis(np.atleast_3d(pixels), -1, 0)
+    return Slice(path, None, planes) if len(planes) % 2 else Slice(path, None, planes[:-1], planes[-1])
 
 
-def _read_tiff(path: Path) -> list[np.ndarray]:
+def _read_tiff(path: Path) -> Iterator[Slice]:
     with tifffile.TiffFile(path) as file:
         is_part = any(series.is_multifile for series in file.series)  # then it would read the others too
-    images = []
     with tifffile.TiffFile(path, **({"is_ome": False} if is_part else {})) as file:
-        for series in [each for each in file.series if not each.keyframe.is_reduced] or file.series:
-            pixels, axes = series.asarray(), series.axes
-            if set(series.keyframe.extrasamples) & _ALPHA:
-                pixels = np.delete(pixels, -1, axes.index("S"))
+        # Without metadata, tifffile groups the pages that look alike, which loses their order.
+        parts = list(file.pages) if file.series[0].kind == "generic" else file.series
+        planes = 0
+        for part in [each for each in parts if not each.keyframe.is_reduced] or parts:
+            pixels, axes, tags = part.asarray(), part.axes, part.keyframe
+            if axes == "QYX" and pixels.shape[2] <= _MOST_CHANNELS and min(pixels.shape[:2]) >= _NARROWEST:
+                axes = "YXS"
             channels = [axes.index(name) for name in "CS" if name in axes]
             last = [*channels, axes.index("Y"), axes.index("X")]
-            count = np.prod([pixels.shape[axis] for axis in channels], dtype=int)
             pixels = np.moveaxis(pixels, last, range(-len(last), 0))
-            images += list(pixels.reshape(-1, count, *pixels.shape[-2:]))
-    return images
+            outer = pixels.shape[: -len(last)]
+            planes += pixels.size // math.prod(pixels.shape[-2:])
+            # In ImageJ a palette only tints measured values.
+            has_palette = tags.photometric == tifffile.PHOTOMETRIC.PALETTE and not file.is_imagej
+            palette = (
+                (tags.colormap.T >> 8 * (tags.colormap.max() > 255)).astype("u1") if has_palette else None
+            )
+            for number, image in enumerate(pixels.reshape(math.prod(outer), -1, *pixels.shape[-2:])):
+                image, alpha = (image[:-1], image[-1]) if set(tags.extrasamples) & _ALPHA else (image, None)
+                yield Slice(path, None, image, alpha, palette, number // outer[-1] if outer else 0)
+        if planes < (expected := (file.imagej_metadata or {}).get("images", 0)) and not is_part:
+            raise ValueError(f"it is cut short, with {planes} of its {expected} images")
 
 
 def write(path: Path, images: list[np.ndarray]) -> None:
@@ -107,27 +125,34 @@ def write(path: Path, images: list[np.ndarray]) -> None:
 def with_channels(each: Slice, channels: int) -> np.ndarray:
     """Its image, with grey repeated if colour is wanted."""
     if len(each.image) != channels and (len(each.image), channels) != (1, 3):
-        raise ValueError(f"{each} has {len(each.image)} channels, where {channels} are expected")
+        raise ValueError(f"{each} has {counted(len(each.image), 'channel')}, instead of {channels}")
     return np.broadcast_to(each.image, (channels, *each.image.shape[1:]))
 
 
 def neighbours(slices: list[Slice], index: int, count: int) -> list[Slice]:
-    """`count` slices around one, repeating those at the ends. A multi-page file is a volume of its own."""
-    middle, found = slices[index], [slices[index]]
-    for step in range(1, count // 2 + 1):
-        for side, other in (0, index - step), (-1, index + step):
-            near = slices[other] if 0 <= other < len(slices) else None
-            is_joined = near is not None and (near.path == middle.path or near.page is middle.page is None)
-            found.insert(len(found) if side else 0, near if is_joined else found[side])
-    for each in found:
-        require_same_size(each, middle, "neighbouring slices")
-    return found
+    """`count` slices around one, repeating those at the ends of its volume."""
+    places = [index]
+    for _ in range(count // 2):
+        first, last = places[0], places[-1]
+        places = [first - _goes_on(slices, first - 1), *places, last + _goes_on(slices, last)]
+    for place in places:
+        require_same_size(slices[place], slices[index], "neighbouring slices")
+    return [slices[place] for place in places]
+
+
+def _goes_on(slices: list[Slice], index: int) -> bool:
+    """Whether the slice after this one is of the same volume."""
+    if not 0 <= index < len(slices) - 1:
+        return False
+    a, b = slices[index : index + 2]
+    if a.page is None and b.page is None:
+        return are_one_series(a.path, b.path)
+    return (a.path, a.volume) == (b.path, b.volume)
 
 
 def require_same_size(a: Slice, b: Slice, what: str) -> None:
-    if a.image.shape[1:] != b.image.shape[1:]:
-        sizes = ["x".join(map(str, each.image.shape[:0:-1])) for each in (a, b)]
-        raise ValueError(f"{what} must have one size, but {a} is {sizes[0]} and {b} is {sizes[1]}")
+    if a.size != b.size:
+        raise ValueError(f"{what} must have one size, but {a} is {a.size} and {b} is {b.size}")
 
 
 def read_pairs(
@@ -135,64 +160,22 @@ def read_pairs(
 ) -> tuple[list[Slice], dict[int, Slice]]:
     """All the input slices, and the target of each by its position. If `sparse`, some may have none."""
     paths = find(inputs), find(targets)
-    # A single file is a stack, whose pages pair in order.
-    partners = None if not (inputs.is_dir() and targets.is_dir()) else _match(*paths, sparse)
-    groups = [paths] if partners is None else [([path], partners.get(path, [])) for path in paths[0]]
+    groups, by_name = [paths], inputs.is_dir() and targets.is_dir()  # a single file's pages pair in order
+    if by_name:
+        partners = match(*paths, sparse)
+        groups = [([path], [partners[path]] if path in partners else []) for path in paths[0]]
     slices, paired = [], {}
     for input_paths, target_paths in groups:
         own = [each for path in input_paths for each in read(path)]
         theirs = [each for path in target_paths for each in read(path, as_labels)]
         if theirs and len(own) != len(theirs):
-            names = (inputs, targets) if partners is None else (own[0].path, theirs[0].path)
-            raise ValueError(f"{names[0]} has {len(own)} images, but {names[1]} has {len(theirs)}")
+            names = (own[0].path, theirs[0].path) if by_name else (inputs, targets)
+            raise ValueError(
+                f"{names[0]} has {counted(len(own), 'image')} ({own[0].layout}), "
+                f"but {names[1]} has {len(theirs)} ({theirs[0].layout})"
+            )
         for index, target in enumerate(theirs):
             require_same_size(own[index], target, "an input and its target")
             paired[len(slices) + index] = target
         slices += own
     return slices, paired
-
-
-def _match(inputs: list[Path], targets: list[Path], sparse: bool) -> dict[Path, list[Path]]:
-    """By name, else by what differs among each folder's names, else by the numbers in them."""
-    best: dict[Path, list[Path]] = {}
-    for keys_of in (lambda paths: list(map(_words, paths))), _differences, _numbers:
-        own, theirs = (dict(zip(keys_of(paths), paths, strict=True)) for paths in (inputs, targets))
-        if (len(own), len(theirs)) == (len(inputs), len(targets)):
-            best = max(best, {own[key]: [theirs[key]] for key in own if key in theirs}, key=len)
-    taken = {path for (path,) in best.values()}
-    alone = {
-        "inputs with no target": [path for path in inputs if path not in best and not sparse],
-        "targets with no input": [path for path in targets if path not in taken],
-    }
-    if any(alone.values()):
-        lines = [
-            f"\n  {what}, in {paths[0].parent}: {_some(paths)}" for what, paths in alone.items() if paths
-        ]
-        hint = "\n  (if only some inputs have targets, pass --sparse)" * (len(taken) == len(targets))
-        raise ValueError("the inputs and targets do not pair up:" + "".join(lines) + hint)
-    return best
-
-
-def _words(path: Path) -> tuple[tuple[str, int], ...]:
-    """A name's words and numbers, in a form that sorts."""
-    parts = re.findall(r"\d+|[^\W\d_]+", unicodedata.normalize("NFC", path.stem).casefold())
-    return tuple(("", int(part)) if part.isdecimal() else (part, 0) for part in parts)
-
-
-def _differences(paths: list[Path]) -> list[tuple]:
-    names = list(map(_words, paths))
-    for _ in "start", "end":
-        while all(names) and len({name[0] for name in names}) == 1:
-            names = [name[1:] for name in names]
-        names = [name[::-1] for name in names]
-    return names
-
-
-def _numbers(paths: list[Path]) -> list[tuple]:
-    return [tuple(number for word, number in _words(path) if not word) or _words(path) for path in paths]
-
-
-def _some(paths: list[Path], most: int = 8) -> str:
-    return ", ".join(path.name for path in paths[:most]) + f" and {len(paths) - most} more" * (
-        len(paths) > most
-    )

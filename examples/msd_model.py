@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 import tapegraph as tg
-from msd_images import Slice, neighbours, with_channels
+from msd_images import Slice, counted, neighbours, with_channels
 from tapegraph import nn
 
 FORMAT = "tapegraph msd example 1"
@@ -35,7 +35,11 @@ class Model:
         if given != channels and not self.are_slices_known:
             raise ValueError(
                 f"the model takes {channels} channels, and {slices[index]} has {given}. "
-                "Say with --slices how many neighbouring slices it takes"
+                + (
+                    "If they are neighbouring slices, say how many with --slices"
+                    if channels % given == 0 and channels // given % 2
+                    else "Give it images with that many"
+                )
             )
         return np.stack(input_planes(slices, index, self.slices, channels), dtype=np.float32)
 
@@ -93,5 +97,8 @@ def input_planes(slices: list[Slice], index: int, count: int, channels: int) -> 
     around = neighbours(slices, index, count)
     for each in around:
         if each.image.dtype.kind == "f" and not np.isfinite(each.image).all():
-            raise ValueError(f"{each} holds NaN or infinity")
+            raise ValueError(
+                f"{each} holds NaN or infinity in {counted(int((~np.isfinite(each.image)).sum()), 'pixel')}; "
+                "an input needs a value everywhere, so fill them in first"
+            )
     return [plane for each in around for plane in with_channels(each, channels)]

@@ -1,5 +1,6 @@
 """Turns paired images into what msd.py trains on, and cuts random patches from that."""
 
+import warnings
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -42,15 +43,18 @@ def prepare(sets: list[Pairs], count: int, segment: bool, unlabelled: tuple[floa
     for group in [inputs] if segment else [inputs, targets]:
         _require_one_range(group)
     channels, target_channels = (max(len(each.image) for each in group) for group in (inputs, targets))
+    _require_one_palette(targets)
+    if unlabelled is not None and not any(_equals(each, unlabelled).any() for each in targets):
+        warnings.warn("no pixel of the targets has the value of --unlabelled", stacklevel=1)
     classes: dict[tuple, int] = {}
     groups = []
     for slices, paired in sets:
         groups.append([])
         for index, each in paired.items():
             target = with_channels(each, target_channels)
-            is_labelled = np.isfinite(target).all(0)
+            is_labelled = np.isfinite(target).all(0) & (each.alpha is None or each.alpha != 0)
             if unlabelled is not None:
-                is_labelled &= ~_equals(target, unlabelled)
+                is_labelled &= ~_equals(each, unlabelled)
             if is_labelled.any():
                 target = _number_classes(target, is_labelled, classes, each) if segment else target
                 groups[-1].append(Sample(input_planes(slices, index, count, channels), target, is_labelled))
@@ -61,9 +65,10 @@ def prepare(sets: list[Pairs], count: int, segment: bool, unlabelled: tuple[floa
     if segment and len(classes) < 2:
         raise ValueError(
             f"segmentation needs two classes or more, but every labelled pixel is {list(*classes)}"
+            + ". Transparent pixels count as unlabelled" * any(each.alpha is not None for each in targets)
         )
     dtype = np.result_type(*{each.image.dtype for each in targets}).name
-    training, validation = groups if len(groups) == 2 else _hold_out(groups[0])
+    training, validation = groups if len(groups) == 2 else _hold_out(groups[0], len(classes))
     return Data(training, validation, np.array(list(classes)) if segment else None, dtype)
 
 
@@ -74,7 +79,24 @@ def _require_one_range(slices: list[Slice]) -> None:
         raise ValueError(f"{found}. Values are used as they are, so convert the files to one type")
 
 
-def _equals(image: np.ndarray, value: tuple[float, ...]) -> np.ndarray:
+def _require_one_palette(slices: list[Slice]) -> None:
+    """Some programs number the colours afresh in each file."""
+    seen: dict[int, tuple[list[int], Slice]] = {}
+    for each in slices:
+        for index in [] if each.palette is None else np.unique(each.image).tolist():
+            colour = each.palette.take(index, axis=0, mode="clip").tolist()
+            first, source = seen.setdefault(index, (colour, each))
+            if colour != first:
+                raise ValueError(
+                    f"label {index} has the colour {first} in {source}, but {colour} in {each}. "
+                    "Save the labels as RGB, or with one palette"
+                )
+
+
+def _equals(target: Slice, value: tuple[float, ...]) -> np.ndarray:
+    image = target.image
+    if len(value) != 1 and target.palette is not None:
+        image = target.palette.T.take(image[0], axis=1, mode="clip")
     if len(value) != 1 and len(image) not in (1, len(value)):
         raise ValueError(f"--unlabelled is a colour, but the targets have {len(image)} channels")
     return (image == np.array(value, image.dtype if image.dtype.kind == "f" else float)[:, None, None]).all(0)
@@ -92,20 +114,28 @@ def _number_classes(
         left &= ~found
         if len(classes) > MOST_CLASSES:
             raise ValueError(
-                f"with {source} the targets have over {MOST_CLASSES} values, too many for classes"
+                f"with {source} ({source.layout}) the targets have over {MOST_CLASSES} values, "
+                "too many for classes"
             )
     return numbers
 
 
-def _hold_out(samples: list[Sample]) -> tuple[list[Sample], list[Sample]]:
-    """One image in ten. Of fewer images, the last tenth of the labelled pixels in each."""
+def _hold_out(samples: list[Sample], classes: int) -> tuple[list[Sample], list[Sample]]:
+    """One image in ten. If that takes none or a whole class, the last tenth of each class in each image."""
+
+    def regions(sample: Sample) -> list[np.ndarray]:
+        return [sample.is_labelled & (sample.target[0] == n) for n in range(classes)] or [sample.is_labelled]
+
     if len(samples) >= _HELD_OUT:
         held = range(_HELD_OUT // 2, len(samples), _HELD_OUT)
-        return [each for i, each in enumerate(samples) if i not in held], [samples[i] for i in held]
+        kept = [each for i, each in enumerate(samples) if i not in held]
+        if np.any([[region.any() for region in regions(each)] for each in kept], axis=0).all():
+            return kept, [samples[i] for i in held]
     parts: tuple[list[Sample], list[Sample]] = [], []
     for each in samples:
-        counts = each.is_labelled.cumsum().reshape(each.is_labelled.shape)
-        is_held = counts > counts[-1, -1] - counts[-1, -1] // _HELD_OUT
+        is_held = np.zeros_like(each.is_labelled)
+        for places in map(np.flatnonzero, regions(each)):
+            is_held.flat[places[len(places) - len(places) // _HELD_OUT :]] = True
         for part, is_labelled in zip(
             parts, (each.is_labelled & ~is_held, each.is_labelled & is_held), strict=True
         ):
@@ -118,10 +148,14 @@ def _hold_out(samples: list[Sample]) -> tuple[list[Sample], list[Sample]]:
 def patches(
     samples: list[Sample], count: int, side: int, augment: bool, rng: np.random.Generator
 ) -> list[np.ndarray]:
-    """Inputs, targets and masks of `count` squares, each of which holds a labelled pixel."""
+    """Inputs, targets and masks of `count` squares, each of which holds a labelled pixel.
+
+    They are smaller than `side` if one of their images is.
+    """
     batch = []
-    for number in rng.integers(len(samples), size=count):
-        sample = samples[number]
+    chosen = [samples[number] for number in rng.integers(len(samples), size=count)]
+    side = min(side, *(min(each.is_labelled.shape) for each in chosen))
+    for sample in chosen:
         shape = np.array(sample.is_labelled.shape)
         anchor = np.unravel_index(rng.choice(sample.anchors), shape)
         top, left = (anchor - rng.integers(side, size=2)).clip(0, shape - side)

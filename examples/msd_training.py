@@ -17,14 +17,7 @@ from tapegraph import nn, optim
 
 MODEL, CHECKPOINT = "model.safetensors", "checkpoint.safetensors"
 _WARM_UP = 0.05  # the share of the steps over which the rate rises
-_FIXED = (
-    "segment",
-    "slices",
-    "depth",
-    "width",
-    "dilations",
-    "seed",
-)  # what cannot change when a run is resumed
+_FIXED = "segment", "slices", "depth", "width", "dilations", "seed"  # when a run is resumed
 
 
 def train(data: Data, options: Namespace) -> None:
@@ -33,15 +26,19 @@ def train(data: Data, options: Namespace) -> None:
     opt = optim.Adam(model.net.parameters())
     run = {name: getattr(options, name) for name in _FIXED} | {"data": _fingerprint(data)}
     step, best = _resume(model, opt, run, options)
-    side = min(options.patch, *(min(each.is_labelled.shape) for each in data.training))
+    if step >= options.steps:
+        print(f"{options.out} holds a finished run of {step} steps; raise --steps, or pass --restart")
+        return
+    if step:
+        print(f"resuming from step {step}")
 
     with (
         _stop_requests() as stops,
-        tqdm(initial=step, total=max(step, options.steps), unit="step") as progress,
+        tqdm(initial=step, total=options.steps, unit="step") as progress,
     ):
         while step < options.steps and not stops:
             rng = np.random.default_rng([options.seed, step])  # so a resumed run draws what a whole one would
-            batch = patches(data.training, options.batch, side, options.augment, rng)
+            batch = patches(data.training, options.batch, options.patch, options.augment, rng)
             share = (step + 1) / (options.steps + 1)
             opt.lr = options.lr * min(share / _WARM_UP, (1 + math.cos(math.pi * share)) / 2)
             with tg.Graph() as g:
@@ -64,7 +61,9 @@ def train(data: Data, options: Namespace) -> None:
                 state = {"run": run, "optimizer": opt.state_dict(), "step": step, "best": best}
                 tg.save(options.out / CHECKPOINT, model.state() | state)
     if step < options.steps:
-        raise SystemExit(f"stopped at step {step}; the same command resumes")
+        raise SystemExit(
+            f"stopped at step {step}; the same command resumes{' without --restart' * options.restart}"
+        )
     print(f"best validation loss {best:.4g}; the model is {options.out / MODEL}")
 
 
@@ -116,13 +115,15 @@ def _resume(model: Model, opt: optim.Adam, run: dict, options: Namespace) -> tup
             raise ValueError(f"{options.out} holds a model, but no checkpoint to resume from. {cure}")
         state = {"run": run, "optimizer": opt.state_dict(), "step": 0, "best": math.inf}
         tg.save(checkpoint, model.state() | state)  # a folder that cannot be written shows now
-    saved = load_tree(checkpoint)
+        (options.out / MODEL).unlink(missing_ok=True)
+    try:
+        saved = load_tree(checkpoint)
+    except ValueError as error:
+        raise ValueError(f"{error}. {cure}") from error
     if changed := [name for name in run if saved["run"][name] != run[name]]:
         raise ValueError(f"{options.out} holds a run that differs in {' and '.join(changed)}. {cure}")
     model.net.load_state_dict(saved["weights"])
     opt.load_state_dict(saved["optimizer"])
-    if saved["step"]:
-        print(f"resuming from step {saved['step']}")
     return saved["step"], saved["best"] if (options.out / MODEL).exists() else math.inf
 
 

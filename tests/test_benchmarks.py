@@ -30,9 +30,13 @@ def test_a_spatial_row_agrees_with_its_peer(row, torch, device, monkeypatch):
     assert {"tapegraph", "PyTorch"} <= set(times) and (harness.FLOOR in times) == (device != "cpu")
 
 
-@pytest.mark.parametrize("shape, is_huge", [((2, 1, 24, 20), False), ((1, 1, 12, 13, 14), True)])
-def test_an_msd_row_agrees_with_its_peers(shape, is_huge, torch, device):
-    workload = msd._Row("msd", 12, shape, is_huge=is_huge).workload()
+@pytest.mark.parametrize(
+    "shape, is_huge, is_rewritten",
+    [((2, 1, 24, 20), False, False), ((1, 1, 12, 13, 14), True, False), ((1, 1, 24, 20), False, True)],
+)
+def test_an_msd_row_agrees_with_its_peers(shape, is_huge, is_rewritten, torch, device, request):
+    request.addfinalizer(lambda: setattr(torch.backends.cuda.matmul, "allow_tf32", False))
+    workload = msd._Row("msd", 12, shape, is_huge=is_huge, is_rewritten=is_rewritten).workload()
     times, peaks = harness.measure(workload, device, repeats=1, skip=["torch.compile"])
     assert len(times) == 2 + (device != "cpu" and not is_huge)
     assert set(peaks) == (set() if device == "cpu" else set(times))

@@ -320,6 +320,9 @@ def test_normalize_only_shifts_a_constant_channel(device):
         (np.ones((1, 4, 4, 3)), None, r"inputs of shape \(N, 1, H, W\) or \(1, H, W\), got \(1, 4, 4, 3\)"),
         (np.ones((0, 1, 2, 2)), None, "at least one pixel"),
         (1e-60 * np.eye(2)[None], None, "do not fit in float32"),
+        (1e60 * np.eye(2)[None], None, "do not fit in float32"),
+        (1e200 * np.eye(2)[None], None, "do not fit in float32"),
+        (np.eye(2)[None], 1e-60 * np.eye(2)[None], "do not fit in float32"),
     ],
 )
 def test_normalize_refuses_bad_data_and_changes_nothing(inputs, targets, message, device):
@@ -334,6 +337,8 @@ def test_normalize_refuses_bad_data_and_changes_nothing(inputs, targets, message
     [
         (lambda: nn.MSDNet(0, 1), ValueError, "in_channels to be an integer of at least 1, got 0"),
         (lambda: nn.MSDNet(1, 1, 2.5), TypeError, "depth to be an integer"),
+        (lambda: nn.MSDNet(1, 1, np.array(2.5)), TypeError, "depth to be an integer"),
+        (lambda: nn.MSDNet(1, 1, dilations=np.array([[1, 2]])), TypeError, "a dilation"),
         (lambda: nn.MSDNet(1, 1, dilations=range(10)), ValueError, "a dilation .* got 0"),
         (lambda: nn.MSDNet(1, 1, dilations=[]), ValueError, "at least one dilation"),
         (lambda: nn.MSDNet(1, 1, ndim=1), ValueError, "2 or 3"),

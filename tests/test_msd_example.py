@@ -183,7 +183,9 @@ def codecs():
         (lambda f: Image.fromarray(np.dstack([GREY, ALPHA])).save(f, "PNG"), COLOUR[..., :1]),
         (lambda f: Image.fromarray(GREY).convert("RGB").save(f, "PNG"), COLOUR[..., :1]),
         (lambda f: Image.fromarray(COLOUR).quantize().save(f, "PNG"), COLOUR),
-        (lambda f: Image.fromarray(GREY > 99).save(f, "PNG"), COLOUR[..., :1] > 99),
+        (lambda f: Image.fromarray(GREY > 99).save(f, "PNG"), 255 * (COLOUR[..., :1] > 99)),
+        (lambda f: Image.fromarray(COLOUR).quantize().save(f, "TIFF"), COLOUR),
+        (lambda f: save(f, noise(30, 40, 5)), noise(30, 40, 5)),
         (lambda f: Image.fromarray(np.dstack([COLOUR, ALPHA])).save(f, "TIFF"), COLOUR),
         (lambda f: codecs() and Image.fromarray(COLOUR).save(f, "TIFF", compression="tiff_lzw"), COLOUR),
         (lambda f: save(f, DEEP.transpose(2, 0, 1), photometric="rgb", planarconfig="separate"), DEEP),
@@ -214,6 +216,7 @@ def test_stacks_hyperstacks_and_appended_pages(images):
         ("x_1_ch0.tif x_2_ch0.tif x_11_ch0.tif", "gt1.tif gt2.tif gt11.tif"),
         ("left1.tif right2.tif", "l1.tif r2.tif"),
         ("noisy.tif", "clean.tif"),
+        ("GFP+.tif GFP-.tif", "gfp+.png gfp-.png"),
     ],
 )
 def test_files_pair_by_name_or_number(inputs, targets, images):
@@ -233,7 +236,7 @@ def test_files_pair_by_name_or_number(inputs, targets, images):
         (lambda: save("in/preview.png", GREY), "", r"no target, in in: preview\.png\n"),
         (lambda: save("in/s01.png", GREY), "", r"same name and number: s0?1\..*, s0?1\."),
         (lambda: save("out/t1.tif", GREY[:4]), "", r"s1\.tif is 6x5 and out/t1\.tif is 6x4"),
-        (lambda: save("out/t1.tif", noise(2, 5, 6)), "", r"s1\.tif has 1 images, but out/t1\.tif has 2"),
+        (lambda: save("out/t1.tif", noise(2, 5, 6)), "", r"1 image \(6x5, 1 ch.*t1\.tif has 2"),
         (lambda: Path("in/s1.tif").write_bytes(b""), "", r"cannot read in/s1\.tif"),
         (lambda: save("in/s1.tif", DEEP[..., 0]), "", r"s2\.tif is uint8 and in/s1\.tif is uint16"),
         (lambda: save_all("in/s{}.tif", np.full((3, 5, 6), np.nan)), "", r"s0\.tif holds NaN"),
@@ -248,3 +251,107 @@ def test_bad_data_gets_a_message_that_names_the_files(spoil, options, message, r
     spoil()
     with pytest.raises(SystemExit, match=message), np.errstate(all="ignore"):
         run(f"train in out {SMALL} {options}")
+
+
+@pytest.mark.parametrize(
+    "inputs, targets, expected",
+    [
+        ("A_0 A_1 B_0 B_1", "B_0_mask B_1_mask", "B_0 B_1"),
+        ("scan2_002 scan2_003 scan2_004", "mask_3", "scan2_003"),
+        ("A_1 A_2 B_3", "B_1 B_2 A_3", None),
+    ],
+)
+def test_sparse_targets_find_their_inputs_and_never_another_samples(inputs, targets, expected):
+    files = importlib.import_module("msd_files")
+    paths = [[Path(f"{name}.png") for name in names.split()] for names in (inputs, targets)]
+    if expected is None:
+        with pytest.raises(ValueError, match="do not pair up"):
+            files.match(*paths, True)
+    else:
+        assert {a.stem: b.stem for a, b in files.match(*paths, True).items()} == dict(
+            zip(expected.split(), targets.split(), strict=True)
+        )
+
+
+def test_pages_keep_their_order_and_a_short_stack_is_refused(images):
+    pages = [Image.fromarray(np.full((5 + i % 2, 6), i, "uint8")) for i in range(4)]
+    pages[0].save("mixed.tif", save_all=True, append_images=pages[1:])
+    assert [each.image[0, 0, 0] for each in images.read(Path("mixed.tif"))] == [0, 1, 2, 3]
+    save("cut.tif", noise(10, 48, 48), imagej=True, metadata={"axes": "ZYX"})
+    os.truncate("cut.tif", 15_000)
+    with pytest.raises(ValueError, match=r"cannot read cut\.tif"):
+        images.read(Path("cut.tif"))
+
+
+def test_neighbours_stay_within_a_volume(images, run):
+    for number, name in enumerate(["v1_z0", "v1_z1", "v1_z2", "v2_z0", "v2_z1", "v2_z3"]):
+        save(f"in/{name}.tif", np.full((9, 9), number, "uint8"))
+    save(
+        "times.tif",
+        np.indices((6, 9, 9), "uint8")[0].reshape(2, 3, 9, 9),
+        imagej=True,
+        metadata={"axes": "TZYX"},
+    )
+    for source in Path("in"), Path("times.tif"):
+        slices, _ = images.read_pairs(source, source, False, False)
+        seen = [[each.image[0, 0, 0] for each in images.neighbours(slices, i, 5)] for i in (1, 3)]
+        assert seen == [[0, 0, 1, 2, 2], [3, 3, 3, 4, 5]]
+    output = run(f"train in in --slices 3 --steps 1 {SMALL}")
+    assert "to start at v2_z0.tif\n" in output and "uneven before v2_z3.tif\n" in output
+
+
+def labelled(images, unlabelled=None):
+    pairs = images.read_pairs(Path("in"), Path("out"), True, False)
+    return importlib.import_module("msd_samples").prepare([pairs], 1, True, unlabelled)
+
+
+@pytest.mark.parametrize("count", [1, 10])
+def test_validation_never_takes_a_whole_class(count, images):
+    labels = np.zeros((count, 10, 10), "uint8")
+    labels[count // 2, -1] = 1
+    save_all("in/{}.png", labels)
+    save_all("out/{}.png", labels)
+    data = labelled(images)
+    pixels = [
+        sum(s.target[0, s.is_labelled].sum() for s in part) for part in (data.training, data.validation)
+    ]
+    assert pixels == [9, 1]
+
+
+def test_labels_from_a_paint_program(images):
+    indices = noise(20, 20) % 3
+    save_all("in/{}.png", [indices, indices])
+    black, red, green = [0, 0, 0], [255, 0, 0], [0, 255, 0]
+    save_all("out/{}.png", [np.array([[*black, 0], [*black, 255], [*red, 255]], "uint8")[indices]] * 2)
+    data = labelled(images)
+    assert ((data.training[0].is_labelled | data.validation[0].is_labelled) == (indices > 0)).all()
+
+    def save_with(name, palette):
+        picture = Image.fromarray(indices)
+        picture.putpalette(palette)
+        picture.save(name)
+
+    for name in "out/0.png", "out/1.png":
+        save_with(name, black + red + green)
+    assert sorted(labelled(images, tuple(red)).classes.ravel()) == [0, 2]
+    with pytest.warns(UserWarning, match="no pixel.*--unlabelled"):
+        labelled(images, (255,))
+    save_with("out/1.png", black + green + red)
+    with pytest.raises(ValueError, match=r"label 1 .* out/0\.png, but .* out/1\.png"):
+        labelled(images)
+
+
+def test_predict_goes_past_a_bad_file_and_never_writes_on_an_input(run):
+    stack = noise(3, 9, 9, dtype="float32")
+    save_all("in/{}.tif", stack)
+    run(f"train in in --steps 1 {SMALL}")
+    assert "finished run" in run(f"train in in --steps 1 {SMALL}")
+    stack[1, 0, 0] = np.nan
+    save_all("in/{}.tif", stack)
+    with pytest.raises(SystemExit, match=r"no result for 1\.tif: .*NaN or infinity in 1 pixel"):
+        run("predict msd-output in")
+    assert sorted(os.listdir("msd-results")) == ["0.tif", "2.tif"]
+    Path("links").mkdir()
+    Path("links/0.tif").symlink_to("../in/0.tif")
+    with pytest.raises(SystemExit, match="holds the inputs"):
+        run("predict msd-output links --out in --overwrite")

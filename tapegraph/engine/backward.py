@@ -224,7 +224,8 @@ def _stand_in(like: Tensor, key: int, kind: int) -> Tensor:
 def _first_order_gradient(sources: list[Tensor], gradient: Tensor, origin: str) -> Result:
     def refuse(_: Tensor) -> None:
         raise RuntimeError(
-            f"{origin} has no second derivative. Write its backward in ops and use @tg.op(higher_order=True)"
+            f"{origin} has no second derivative. For one, build it from other ops, or, if the op is your "
+            "own, write its backward in ops and use @tg.op(higher_order=True)"
         )
 
     return gradient.detach(), refuse

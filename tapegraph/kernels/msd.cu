@@ -25,8 +25,8 @@ struct Run {
 };
 
 // One launch takes a whole run, in steps of `tiles` blocks each. A block may start on its own step while
-// those of the step before finish, and `done` counts the finished ones. Waiting cannot lock, because a
-// GPU starts blocks in order and a block waits only for earlier ones.
+// those of the step before finish, and `done` counts the finished ones. A block waits only for earlier
+// ones, so this relies on blocks starting in order. CUDA does not promise that, but CUB's scans need it too.
 struct Progress {
     unsigned* done;
     unsigned tiles;

@@ -1,6 +1,7 @@
 """The mixed-scale dense network."""
 
 import math
+import operator
 import os
 from collections.abc import Iterable
 from typing import Any, Self
@@ -58,9 +59,8 @@ class MSDNet(Module):
             raise ValueError(
                 f"MSDNet: expected padding_mode to be one of {list(PADDINGS)}, got {padding_mode!r}"
             )
-        steps = tuple(
-            _count(n, "a dilation") for n in (dilations if isinstance(dilations, Iterable) else [dilations])
-        )
+        given: Any = dilations if np.iterable(dilations) else [dilations]
+        steps = tuple(_count(n, "a dilation") for n in given)
         if not steps:
             raise ValueError("MSDNet: expected at least one dilation, got none")
         sizes = _count(in_channels, "in_channels"), _count(depth, "depth", least=0), _count(width, "width")
@@ -145,12 +145,18 @@ class MSDNet(Module):
         A constant channel is only shifted. Without `targets`, the output's scale and shift stay as they are.
         """
         mean, spread = self._statistics(inputs, self.in_channels, "inputs")
-        values = {"in_scale": 1 / spread, "in_shift": -mean / spread}
-        if targets is not None:
-            values["out_shift"], values["out_scale"] = self._statistics(targets, self.out_channels, "targets")
-        with np.errstate(over="ignore"):
-            if not all(np.isfinite(each.astype(self.weight.dtype)).all() for each in values.values()):
-                raise ValueError(f"the scales that this data needs do not fit in {self.weight.dtype}")
+        with np.errstate(all="ignore"):
+            values = {"in_scale": 1 / spread, "in_shift": -mean / spread}
+            if targets is not None:
+                values["out_shift"], values["out_scale"] = self._statistics(
+                    targets, self.out_channels, "targets"
+                )
+            for name, each in values.items():
+                stored = each.astype(self.weight.dtype)
+                if not np.isfinite(stored).all() or (name.endswith("scale") and not stored.all()):
+                    raise ValueError(
+                        f"the scales that this data needs do not fit in {stored.dtype}; scale it first"
+                    )
         self.load_state_dict(values, strict=False)
 
     @classmethod
@@ -187,7 +193,7 @@ class MSDNet(Module):
         if not rows:
             raise ValueError(f"expected {what} with at least one pixel, got none")
         counts, means, variances, lows, highs = np.array(rows).transpose(2, 0, 1)
-        if not (is_finite := np.isfinite(variances).all(0)).all():
+        if not (is_finite := np.isfinite([lows, highs]).all((0, 1))).all():
             raise ValueError(f"expected finite {what}, got NaN or infinity in channel {is_finite.argmin()}")
         mean = np.average(means, 0, counts)
         spread = np.sqrt(np.average(variances + (means - mean) ** 2, 0, counts))
@@ -195,10 +201,14 @@ class MSDNet(Module):
 
 
 def _count(value: Any, what: str, least: int = 1) -> int:
-    if not hasattr(value, "__index__") or value < least:
-        kind = ValueError if hasattr(value, "__index__") else TypeError
-        raise kind(f"MSDNet: expected {what} to be an integer of at least {least}, got {value!r}")
-    return int(value)
+    message = f"MSDNet: expected {what} to be an integer of at least {least}, got {value!r}"
+    try:
+        count = operator.index(value)
+    except TypeError:
+        raise TypeError(message) from None
+    if count < least:
+        raise ValueError(message)
+    return count
 
 
 def _summary(plane: devices.Array) -> tuple[float, ...]:
