@@ -243,7 +243,7 @@ def test_a_chain_of_200000_additions(device, tmp_path):
     assert (y.item(), x.grad.item()) == (200_000, 1)
     g.draw(tmp_path / "chain.dot")
     assert "200,000 times" in (tmp_path / "chain.dot").read_text()
-    assert g.summary().endswith("200,000 ops")
+    assert "repeated 200,000 times" in g.summary()
     del g, y
 
 

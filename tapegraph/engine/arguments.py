@@ -26,7 +26,7 @@ def adopt(
     forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]
 ) -> tuple[Any, dict[str, Any], Found]:
     """The arguments by position, with tensors for arrays and copies of lists, and the tensors among them."""
-    if kwargs and not PLAIN.issuperset(map(type, _leaves(kwargs.values()))):
+    if kwargs and not PLAIN.issuperset(map(type, leaves(kwargs.values()))):
         bound = signature_of(forward).bind(*args, **kwargs)
         bound.apply_defaults()
         args, kwargs = bound.args, bound.kwargs
@@ -82,10 +82,11 @@ def _is_foreign(forward: Callable[..., Any], position: int, value: Any) -> bool:
     return isinstance(value, Sized) and _is_one_operand(forward, position)
 
 
-def _leaves(values: Any) -> Iterator[Any]:
+def leaves(values: Any) -> Iterator[Any]:
+    """The members of nested lists and tuples."""
     for value in values:
         if type(value) in (list, tuple):
-            yield from _leaves(value)
+            yield from leaves(value)
         else:
             yield value
 
@@ -100,6 +101,6 @@ def _adopt(value: Any, place: tuple[int, ...], everything: list[Any], found: Fou
             if isinstance(value, np.dtype) or not isinstance(value, Sized):
                 PLAIN.add(type(value))
             return value
-        value = as_tensor(value, device_among(_leaves(everything)))
+        value = as_tensor(value, device_among(leaves(everything)))
     found.append((place if len(place) > 1 else place[0], value))
     return value

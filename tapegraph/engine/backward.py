@@ -3,27 +3,36 @@
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
-from tapegraph.engine import writes
+from tapegraph.engine import source, writes
 from tapegraph.engine.arguments import position_of
 from tapegraph.engine.create import as_tensor
 from tapegraph.engine.op import Result, op
 from tapegraph.engine.record import Input, Output, Record
 from tapegraph.engine.state import local, recording_on
 from tapegraph.engine.tensor import Tensor
+from tapegraph.engine.watch import BackwardWatch
 from tapegraph.kernels import devices
 from tapegraph.kernels.devices import CPU
 
+PASS = "backward pass"  # the scope of a recorded one
+
 
 def backpropagate(
-    tape: list[Record], gradients: dict[int, Tensor], retain: bool, wanted: Collection[int] | None = None
+    tape: list[Record],
+    gradients: dict[int, Tensor],
+    retain: bool,
+    watch: BackwardWatch | None,
+    wanted: Collection[int] | None = None,
 ) -> dict[int, Tensor]:
     """Carry `gradients`, by key, back to the tensors that the tape did not make, and to `wanted`.
 
     With `wanted`, only the records that lead to one of those keys run. The closures' own ops go on
-    whatever graphs are open.
+    whatever graphs are open, in a scope for the pass.
     """
     useful = None if wanted is None else dependents(tape, wanted)
-    is_recorded = bool(local.state.graphs)
+    state = local.state
+    is_recorded, outside = bool(state.graphs), state.scope
+    inside = (*outside, _name_pass(tape)) if is_recorded else ()
     for record in reversed(tape):  # which does not visit records that are appended meanwhile
         outputs = record._outputs
         incoming: list[Tensor | None]
@@ -46,22 +55,50 @@ def backpropagate(
                 "Pass retain_graph=True to that one (create_graph=True if its result is to be "
                 "differentiated, as in a gradient penalty), or record a new graph"
             )
-        if record._clock != writes.clock:
-            _require_unwritten(record)
-        if is_recorded and not record._definition.is_higher_order:
-            outgoing = _run_first_order(record, inputs, incoming)
-        else:
-            outgoing = _run(record, inputs, incoming)
+        try:
+            if record._clock != writes.clock:
+                _require_unwritten(record)
+            if is_recorded:
+                state.scope = (*inside, f"of {record.op}")
+            if watch is None:
+                _carry(record, inputs, incoming, gradients, is_recorded)
+            else:
+                with watch.around(record, incoming, gradients):
+                    _carry(record, inputs, incoming, gradients, is_recorded)
+        except Exception as error:
+            record._facts.fault = str(error) or type(error).__name__
+            where = source.report(record.scope, record.filename, record.lineno)
+            error.add_note(f"in the backward of {record.op}, recorded {where}")
+            raise
+        finally:
+            state.scope = outside
         if not retain:
             record.backward = None
-        for key, gx in outgoing:
-            if key not in gradients:
-                gradients[key] = gx
-            elif is_recorded or gx._device is not CPU:
-                gradients[key] = gradients[key] + gx
-            else:  # the same sum, without an op's checks
-                gradients[key] = Tensor(gradients[key]._data + gx._data)
+    if watch is not None:
+        watch.finish(gradients)
     return gradients
+
+
+def _carry(
+    record: Record,
+    inputs: Sequence[Input],
+    incoming: list[Tensor | None],
+    gradients: dict[int, Tensor],
+    is_recorded: bool,
+) -> None:
+    run = _run_first_order if is_recorded and not record._definition.is_higher_order else _run
+    for key, gx in run(record, inputs, incoming):
+        if key not in gradients:
+            gradients[key] = gx
+        elif is_recorded or gx._device is not CPU:
+            gradients[key] = gradients[key] + gx
+        else:  # the same sum, without an op's checks
+            gradients[key] = Tensor(gradients[key]._data + gx._data)
+
+
+def _name_pass(tape: list[Record]) -> str:
+    earlier = {name for scope in {record.scope for record in tape} for name in scope if name.startswith(PASS)}
+    return f"{PASS} {len(earlier) + 1}" if earlier else PASS
 
 
 def _take_incoming(
@@ -81,9 +118,9 @@ def dependents(tape: list[Record], keys: Collection[int]) -> set[int]:
     return found
 
 
-def leading_to(tape: list[Record], key: int) -> Iterator[Record]:
-    """The records that a backward pass from `key` reaches."""
-    reached = {key}
+def leading_to(tape: list[Record], keys: Collection[int]) -> Iterator[Record]:
+    """The records that a backward pass from `keys` reaches."""
+    reached = set(keys)
     for record in reversed(tape):
         if any(each[0] in reached for each in record._outputs):
             reached.update(each[0] for each in record._inputs)
@@ -103,43 +140,39 @@ def _run(record: Record, inputs: Sequence[Input], incoming: list[Tensor | None])
     backward: Any = record.backward
     before = writes.clock
     outgoing = []
-    try:
-        is_split, first = type(backward) is tuple, incoming[0]
-        if is_split:
-            given = backward
-        elif type(given := backward(first) if len(incoming) == 1 else backward(*incoming)) is Tensor:
-            given = (given,)
-        else:
-            given = _by_position(given, record)
-        done = -1
-        for key, shape, dtype, device, _, place, is_needed in inputs:
-            if not is_needed:
-                continue
-            position: int = place if type(place) is int else position_of(place)
-            if position != done:  # the members of a list share a closure
-                try:
-                    found, done = given[position], position
-                except IndexError:
-                    raise RuntimeError(
-                        f"the backward of {record.op} gives no gradient for its tracked argument {position}. "
-                        "Give None for it if it has none, or pass its detach()"
-                    ) from None
-                if is_split and found is not None:
-                    found = found(first) if len(incoming) == 1 else found(*incoming)
-            gx = found if position is place else _inside(found, place, record)
-            if gx is None:
-                continue
-            if not (
-                type(gx) is Tensor
-                and gx._data.shape == shape
-                and gx._data.dtype == dtype
-                and gx._device == device
-            ):
-                gx = _fit(gx, shape, device, record).astype(dtype, copy=False)
-            outgoing.append((key, gx))
-    except Exception as error:
-        error.add_note(f"in the backward of {record}")
-        raise
+    is_split, first = type(backward) is tuple, incoming[0]
+    if is_split:
+        given = backward
+    elif type(given := backward(first) if len(incoming) == 1 else backward(*incoming)) is Tensor:
+        given = (given,)
+    else:
+        given = _by_position(given, record)
+    done = -1
+    for key, shape, dtype, device, _, _, place, is_needed in inputs:
+        if not is_needed:
+            continue
+        position: int = place if type(place) is int else position_of(place)
+        if position != done:  # the members of a list share a closure
+            try:
+                found, done = given[position], position
+            except IndexError:
+                raise RuntimeError(
+                    f"the backward of {record.op} gives no gradient for its tracked argument {position}. "
+                    "Give None for it if it has none, or pass its detach()"
+                ) from None
+            if is_split and found is not None:
+                found = found(first) if len(incoming) == 1 else found(*incoming)
+        gx = found if position is place else _inside(found, place, record)
+        if gx is None:
+            continue
+        if not (
+            type(gx) is Tensor
+            and gx._data.shape == shape
+            and gx._data.dtype == dtype
+            and gx._device == device
+        ):
+            gx = _fit(gx, shape, device, record).astype(dtype, copy=False)
+        outgoing.append((key, gx))
     if writes.clock != before and writes.find_written(incoming, before) is not None:
         raise RuntimeError(
             f"the backward of {record} wrote into its incoming gradient, which other ops may share. "
@@ -150,7 +183,7 @@ def _run(record: Record, inputs: Sequence[Input], incoming: list[Tensor | None])
 
 def _by_position(returned: Any, record: Record) -> Any:
     """What a single closure returned, as one entry for each of the leading parameters."""
-    places = [each[5] for each in record._inputs]
+    places = [each[6] for each in record._inputs]
     if returned is None:
         return [None] * (position_of(places[-1]) + 1)
     if not isinstance(returned, tuple | list):
@@ -221,10 +254,10 @@ def _stand_in(like: Tensor, key: int, kind: int) -> Tensor:
 
 
 @op(higher_order=True)
-def _first_order_gradient(sources: list[Tensor], gradient: Tensor, origin: str) -> Result:
+def _first_order_gradient(sources: list[Tensor], gradient: Tensor, _origin: str) -> Result:
     def refuse(_: Tensor) -> None:
         raise RuntimeError(
-            f"{origin} has no second derivative. For one, build it from other ops, or, if the op is your "
+            f"{_origin} has no second derivative. For one, build it from other ops, or, if the op is your "
             "own, write its backward in ops and use @tg.op(higher_order=True)"
         )
 

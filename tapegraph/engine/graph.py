@@ -6,20 +6,29 @@ import os
 import warnings
 import weakref
 from collections.abc import Iterable
-from typing import Self
+from typing import Literal, Self, TypeAlias
 
 import tapegraph as tg
+from tapegraph.engine.arguments import leaves
 from tapegraph.engine.backward import backpropagate, dependents, leading_to
 from tapegraph.engine.create import as_tensor
+from tapegraph.engine.errors import named
 from tapegraph.engine.op import Result, op
 from tapegraph.engine.ownership import is_unshared
-from tapegraph.engine.record import Record
-from tapegraph.engine.state import local, recording_on
+from tapegraph.engine.record import Input, Record
+from tapegraph.engine.state import alive, local, recording_on
 from tapegraph.engine.tensor import EDITED, LEAF, Operand, Tensor
+from tapegraph.engine.watch import CHECK_NAN, PROFILE, backward_watch
+from tapegraph.kernels.devices import Array
+
+Colouring: TypeAlias = Literal["time", "memory", "gradient"]
 
 
 class Graph:
     """Inside `with`, records the ops that depend on a tensor requiring a gradient.
+
+    `check_nan` raises at the op that first makes a NaN or an unexpected infinity, in either pass.
+    `profile` notes each op's times, the bytes that it keeps, and the norm of its gradient.
 
     >>> import tapegraph as tg
     >>> x = tg.tensor([1.0, 2.0], requires_grad=True)
@@ -30,13 +39,19 @@ class Graph:
     ([2.0, 4.0], ['multiply', 'sum'])
     """
 
-    def __init__(self) -> None:
+    def __init__(self, check_nan: bool = False, profile: bool = False) -> None:
         self.tape: list[Record] = []
         self._keys: set[int] = set()  # of the float tensors made by its records
         self._leaves: dict[int, weakref.ref[Tensor]] = {}
         self._tracks_leaves = True  # a function transform's graph tracks only that function's arguments
         self._transforms_around: list[set[int]] = []
         self._was_entered = False
+        self._watches = CHECK_NAN * bool(check_nan) | PROFILE * bool(profile)
+        self._names: dict[int, str | None] = {}  # by key, those given after the tensor was recorded
+        self._origins: dict[int, str] = {}  # by key, what pictures call a constant that has no name
+        self._roots: set[int] = set()  # the keys that backward passes have started from
+        self._norms: dict[int, Array] = {}  # by key, of the gradients that profiled passes ended with
+        alive[id(self)] = self
 
     def __enter__(self) -> Self:
         if self._was_entered:
@@ -46,19 +61,22 @@ class Graph:
         if self._tracks_leaves:
             self._transforms_around = [graph._keys for graph in state.graphs if not graph._tracks_leaves]
         state.graphs += (self,)
+        state.watchers += bool(self._watches)
         return self
 
     def __exit__(self, *exception: object) -> None:
         state = local.state
         state.graphs = tuple([graph for graph in state.graphs if graph is not self])
+        state.watchers -= bool(self._watches)
 
     def backward(self, y: Tensor, grad: Operand | None = None, retain_graph: bool = False) -> None:
         """Add the gradient of `y` into `.grad` of the leaves. `grad` weights a `y` that is not a scalar.
 
         Each closure is released once it has run, unless `retain_graph`. If this raises, no `.grad` changes.
         """
+        watch = backward_watch(self)
         with recording_on(()):
-            gradients = backpropagate(self.tape, self._seed("backward", y, grad), retain_graph)
+            gradients = backpropagate(self.tape, self._seed("backward", y, grad), retain_graph, watch)
             totals = []
             for key in list(gradients):
                 is_ours = is_unshared(gradients, key)
@@ -104,35 +122,88 @@ class Graph:
                     f"grad: input {position}, of shape {x.shape}, needs no gradient, so nothing was recorded "
                     "for it. Set requires_grad=True before the `with`"
                 )
-        graphs, wanted = local.state.graphs, {x._key for x in inputs}
+        graphs, wanted, watch = local.state.graphs, {x._key for x in inputs}, backward_watch(self)
         with recording_on((graphs if self in graphs else (*graphs, self)) if create_graph else ()):
             seed = self._seed("grad", y, grad)
             self._check_paths(y, wanted, graphs)
             retain = create_graph if retain_graph is None else retain_graph
-            gradients = backpropagate(self.tape, seed, retain, wanted)
+            gradients = backpropagate(self.tape, seed, retain, watch, wanted)
             results = []
             for x in inputs:
                 is_ours = x._key in gradients and is_unshared(gradients, x._key)
                 results.append(_gradient(gradients.get(x._key), x, is_ours))
             return tuple(results)
 
-    def to_dot(self) -> str:
-        """The graph as Graphviz DOT text."""
-        return tg.viz.dot.to_dot(self.tape)
+    @named
+    def draw(
+        self,
+        path: str | os.PathLike[str] | None = None,
+        *,
+        depth: int | None = None,
+        collapse: str | Iterable[str] = (),
+        fold: bool = True,
+        backward: bool = False,
+        color: Colouring | None = None,
+    ) -> object:
+        """Write a picture as .svg, .png, .pdf, .html or .dot. Without a path, return it for a notebook.
 
-    def draw(self, path: str | os.PathLike[str]) -> None:
-        """Write a picture of the graph. The suffix picks the format: .svg, .png, .pdf, .dot and others."""
-        tg.viz.render.draw(self.tape, path)
+        `depth` is how many levels of scopes stay open, and `collapse` names scopes to show as one node.
+        Steps that repeat are drawn once, and a big graph is collapsed until it is readable, unless `fold`
+        is False. `backward` adds that pass. `color` is "time", "memory" or "gradient".
+        """
+        picture = tg.viz.picture.compose(self, depth, collapse, fold, backward, color)
+        if path is None:
+            return tg.viz.render.Drawing(picture)
+        tg.viz.render.write(picture, path)
+        return None
 
-    def summary(self) -> str:
-        """A text table of the recorded ops."""
-        return tg.viz.table.summary(self.tape)
+    @named
+    def to_dot(
+        self,
+        *,
+        depth: int | None = None,
+        collapse: str | Iterable[str] = (),
+        fold: bool = True,
+        backward: bool = False,
+        color: Colouring | None = None,
+    ) -> str:
+        """The picture of `draw` as Graphviz DOT text."""
+        return tg.viz.dot.to_dot(tg.viz.picture.compose(self, depth, collapse, fold, backward, color))
+
+    @named
+    def summary(
+        self,
+        by: Literal["scope", "op"] = "scope",
+        *,
+        depth: int | None = None,
+        collapse: str | Iterable[str] = (),
+        fold: bool = True,
+    ) -> str:
+        """A text table of shapes, parameters, bytes kept for backward and, with `profile`, times.
+
+        By "scope" it follows the forward pass, with the options of `draw`. By "op" it totals each kind.
+        """
+        return tg.viz.table.summary(self, by, depth, collapse, fold)
+
+    @named
+    def export_trace(self, path: str | os.PathLike[str]) -> None:
+        """Write the times that `profile` noted as JSON, which Perfetto opens."""
+        tg.viz.trace.export(self, path)
 
     def _repr_svg_(self) -> str | None:
-        return tg.viz.render.inline_svg(self.tape)
+        return tg.viz.render.Drawing(tg.viz.picture.compose(self))._repr_svg_()
+
+    def _repr_html_(self) -> str | None:
+        return tg.viz.render.instead_of_picture(self)
 
     def __repr__(self) -> str:
-        return f"<Graph of {len(self.tape)} op{'s' * (len(self.tape) != 1)}>"
+        count, released = len(self.tape), sum(record.backward is None for record in self.tape)
+        traits = [f"{count:,} op{'s' * (count != 1)}", *[f"{released:,} released"] * bool(released)]
+        traits += ["recording"] * (self in local.state.graphs)
+        traits += ["check_nan"] * bool(self._watches & CHECK_NAN) + ["profile"] * bool(
+            self._watches & PROFILE
+        )
+        return f"<Graph of {', '.join(traits)}>"
 
     def _tracks(self, x: Tensor) -> bool:
         if (x._kind and self._tracks_leaves) or x._key in self._keys:
@@ -142,10 +213,17 @@ class Graph:
     def _add_leaf(self, x: Tensor) -> None:
         self._leaves[x._key] = weakref.ref(x)
 
+    def _note_origin(self, inputs: list[Input], result: object) -> None:
+        """An op on constants is not recorded, but a name among them should not be lost to the picture."""
+        for key, _, _, _, name, is_parameter, _, _ in inputs:
+            if origin := f"from {name}" if name and not is_parameter else self._origins.get(key):
+                self._origins.update({y._key: origin for y in leaves([result])})
+                return
+
     def _check_paths(self, y: Tensor, wanted: set[int], around: tuple[Graph, ...]) -> None:
         """Speak up if `y` depends on a wanted tensor in a way that this graph did not record."""
         foreign: dict[int, Record] = {}
-        for record in leading_to(self.tape, y._key):
+        for record in leading_to(self.tape, [y._key]):
             for key, shape, *_, is_needed in record._inputs:
                 if key in wanted and not is_needed:
                     raise RuntimeError(
@@ -184,13 +262,17 @@ class Graph:
             raise RuntimeError(
                 f"{method}: expected a scalar, got shape {y.shape}. Reduce it, say with sum(), or pass grad="
             )
+        self._roots.add(y._key)
         return {y._key: seed_for(y, grad, method)}
 
 
 def seed_for(y: Tensor, grad: Operand | None, method: str) -> Tensor:
     """The gradient that a backward pass from `y` starts with."""
     if grad is None:
-        return tg.ones_like(y)
+        ones = tg.ones_like(y)
+        for graph in local.state.graphs:
+            graph._origins[ones._key] = "gradient seed"
+        return ones
     seed = as_tensor(grad if hasattr(grad, "dtype") else tg.tensor(grad, y.dtype, y.device), y.device)
     if seed.shape != y.shape:
         raise ValueError(f"{method}: expected an incoming gradient of shape {y.shape}, got {seed.shape}")
@@ -198,7 +280,7 @@ def seed_for(y: Tensor, grad: Operand | None, method: str) -> Tensor:
 
 
 @op(higher_order=True)
-def _gradient(value: Tensor | None, x: Tensor, is_ours: bool) -> Result:
+def _gradient(value: Tensor | None, x: Tensor, _is_ours: bool) -> Result:
     """The gradient for `x` in memory of its own. It is recorded even if it is constant."""
-    gradient = tg.zeros_like(x) if value is None else value.detach() if is_ours else value.copy()
+    gradient = tg.zeros_like(x) if value is None else value.detach() if _is_ours else value.copy()
     return gradient, (lambda gy: gy, None)

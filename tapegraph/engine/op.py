@@ -4,15 +4,15 @@ import functools
 import sys
 from collections.abc import Callable, Sequence
 from inspect import Signature
-from pathlib import Path
 from types import FunctionType
 from typing import Any, ParamSpec, TypeAlias, TypeVar, overload
 
-from tapegraph.engine import writes
+from tapegraph.engine import settings, watch, writes
 from tapegraph.engine.arguments import PLAIN, Found, adopt, count_positions, position_of, signature_of
 from tapegraph.engine.create import asarray, mixed_devices
 from tapegraph.engine.errors import USUAL, name_error
 from tapegraph.engine.record import Backward, Definition, Input, Output, Record
+from tapegraph.engine.source import users_frame
 from tapegraph.engine.state import State, local, require_argument
 from tapegraph.engine.tensor import LEAF, RESULT, Tensor, new_key
 from tapegraph.kernels import devices
@@ -22,9 +22,6 @@ from tapegraph.kernels.dtypes import FLOATS
 P = ParamSpec("P")
 R = TypeVar("R")
 Result: TypeAlias = tuple[Tensor, Backward]
-
-_PACKAGE = str(Path(__file__).parents[1] / "_")[:-1]  # with the separator
-_is_ours: dict[str, bool] = {}  # by file name
 
 
 @overload
@@ -48,7 +45,7 @@ def op(forward: Any = None, /, *, higher_order: bool = False) -> Any:
     if forward is None:
         return functools.partial(op, higher_order=higher_order)
     name = getattr(forward, "__name__", type(forward).__name__).lstrip("_")
-    definition = Definition(name, higher_order, count_positions(forward))
+    definition = Definition(name, higher_order, count_positions(forward), signature_of(forward))
     is_built_in = str(getattr(forward, "__module__", "")).startswith("tapegraph.")
 
     # Every op pays for each line here, so the usual case makes no call that it can do without.
@@ -87,6 +84,8 @@ def op(forward: Any = None, /, *, higher_order: bool = False) -> Any:
 
             start = new_key()
             if graphs:
+                if state.watchers:
+                    return watch.forward(call, name, args, kwargs, device)
                 state.graphs, state.forward = (), (name, graphs, found, start)
             try:
                 returned = forward(*args, **kwargs) if kwargs else forward(*args)
@@ -100,7 +99,9 @@ def op(forward: Any = None, /, *, higher_order: bool = False) -> Any:
             finally:
                 state.graphs, state.forward = graphs, outer
             if graphs and backward is not None:
-                _record(state, definition, found, result, backward)
+                has_settings = kwargs or not is_usual or len(found) != len(args)
+                kept = settings.keep(args, kwargs) if has_settings else None
+                _record(state, definition, found, kept, result, backward)
             return result
         except USUAL as error:
             name_error(error, name)
@@ -142,16 +143,10 @@ def _as_new(result: Any, start: int) -> Any:
     return list(results.values()) if isinstance(result, list) else tuple(results.values())
 
 
-def _record(state: State, definition: Definition, found: Found, result: Any, backward: Any) -> None:
-    frame = sys._getframe(2)
-    while True:
-        code = frame.f_code
-        if (is_ours := _is_ours.get(code.co_filename)) is None:
-            is_ours = _is_ours[code.co_filename] = code.co_filename.startswith(_PACKAGE)
-        if not is_ours or frame.f_back is None:
-            break
-        frame = frame.f_back
-
+def _record(
+    state: State, definition: Definition, found: Found, kept: settings.Kept | None, result: Any, backward: Any
+) -> None:
+    frame = users_frame(sys._getframe(2))
     for graph in state.graphs:
         inputs: list[Input] = []
         kind = needed = 0
@@ -165,8 +160,11 @@ def _record(state: State, definition: Definition, found: Found, result: Any, bac
                 is_needed = graph._tracks(x)
             if is_needed:
                 needed |= 1 << (place if type(place) is int else position_of(place))
-            inputs.append((key, array.shape, array.dtype, x._device, x.name, place, is_needed))
+            inputs.append(
+                (key, array.shape, array.dtype, x._device, x._name, x._is_parameter, place, is_needed)
+            )
         if not needed:
+            graph._note_origin(inputs, result)
             continue
 
         record = Record()
@@ -178,7 +176,8 @@ def _record(state: State, definition: Definition, found: Found, result: Any, bac
         record._inputs = tuple(inputs)  # unlike a list, the cycle collector stops visiting it
         record._kind = kind
         record._clock = writes.clock
-        record._code = code
+        record._settings = kept
+        record._code = frame.f_code
         record._offset = frame.f_lasti
         if type(result) is Tensor and (dtype := result._data.dtype) in FLOATS:
             record._outputs = ((result._key, result._data.shape, dtype),)

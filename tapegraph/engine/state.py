@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
+import weakref
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -13,11 +14,13 @@ if TYPE_CHECKING:
 
 
 class State:
-    __slots__ = ("forward", "graphs", "scope")
+    __slots__ = ("forward", "graphs", "scope", "unwatched", "watchers")
 
     def __init__(self) -> None:
         self.graphs: tuple[Graph, ...] = ()  # the open graphs, outermost first; none while paused
         self.scope: tuple[str, ...] = ()
+        self.watchers = 0  # how many entered graphs profile or check for NaN
+        self.unwatched = 0  # which of the two is done for a whole closure, and so not for its ops
         # While an op's forward runs: its name, the graphs it paused, its tensor arguments with their
         # places, and a key newer than every tensor that existed before.
         self.forward: tuple[str, tuple[Graph, ...], list[tuple[Any, Tensor]], int] | None = None
@@ -29,6 +32,9 @@ class _Local(threading.local):
 
 
 local = _Local()
+
+# Every thread's graphs, so that they can hear of a name that a tensor gets after its op.
+alive: weakref.WeakValueDictionary[int, Graph] = weakref.WeakValueDictionary()
 
 
 def is_tracked(x: Tensor) -> bool:

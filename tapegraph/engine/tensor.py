@@ -12,7 +12,7 @@ import tapegraph as tg
 from tapegraph.engine import writes
 from tapegraph.engine.errors import named
 from tapegraph.engine.methods import ArrayMethods
-from tapegraph.engine.state import is_tracked, local, require_argument
+from tapegraph.engine.state import alive, is_tracked, local, require_argument
 from tapegraph.kernels import bounds, devices, dtypes
 from tapegraph.kernels.devices import CPU, Array, Shape
 from tapegraph.kernels.dtypes import DType
@@ -30,7 +30,8 @@ new_key = itertools.count(1).__next__
 class Tensor(ArrayMethods):
     """A NumPy or CuPy array that graphs can track. Make one with `tensor` or `asarray`."""
 
-    __slots__ = ("__weakref__", "_data", "_device", "_grad", "_key", "_kind", "name")
+    __slots__ = ("__weakref__", "_data", "_device", "_grad", "_key", "_kind", "_name")
+    _is_parameter = False
 
     def __init__(self, data: Array) -> None:
         if type(data) is np.ndarray:
@@ -45,7 +46,20 @@ class Tensor(ArrayMethods):
         self._key = new_key()
         self._kind = CONSTANT
         self._grad: Tensor | None = None
-        self.name: str | None = None
+        self._name: str | None = None
+
+    @property
+    def name(self) -> str | None:
+        """What pictures, tables and errors call it. A result can be named at any time after its op."""
+        return self._name
+
+    @name.setter
+    def name(self, name: str | None) -> None:
+        self._name = name
+        for reference in alive.valuerefs() if self._kind else ():
+            graph = reference()
+            if graph is not None and (self._key in graph._keys or self._key in graph._leaves):
+                graph._names[self._key] = name
 
     @property
     def data(self) -> Array:
@@ -232,7 +246,8 @@ class Tensor(ArrayMethods):
         prefix = f"{type(self).__name__}("
         host = devices.to_host(self._data)
         parts = [np.array2string(cast(host, dtypes.accumulator(host.dtype)), separator=", ", prefix=prefix)]
-        parts += [f"shape={self.shape}"] * (self.size == 0) + [f"dtype={self.dtype}"]
+        is_cut = not 0 < self.size <= np.get_printoptions()["threshold"]
+        parts += [f"shape={self.shape}"] * is_cut + [f"dtype={self.dtype}"]
         parts += [f"device={self._device!r}"] * (self._device != CPU)
         parts += ["requires_grad=True"] * self.requires_grad + [f"name={self.name!r}"] * bool(self.name)
         return f"{prefix}{', '.join(parts)})"

@@ -12,6 +12,7 @@ from tapegraph.engine.op import identity
 from tapegraph.engine.ownership import is_unshared
 from tapegraph.engine.state import is_tracked
 from tapegraph.engine.tensor import Tensor
+from tapegraph.engine.watch import backward_watch
 from tapegraph.kernels import devices, dtypes
 
 
@@ -124,7 +125,7 @@ class _Trace:
         for y, cotangent in zip(_leaves(self.output), cotangents, strict=True):
             seed = seed_for(y, cotangent, self._name)
             seeds[y._key] = seeds[y._key] + seed if y._key in seeds else seed
-        gradients = backpropagate(self._graph.tape, seeds, retain)
+        gradients = backpropagate(self._graph.tape, seeds, retain, backward_watch(self._graph))
 
         def gradient_of(x: Tensor) -> Tensor:
             if x._key not in gradients:

@@ -151,7 +151,7 @@ def owns_memory(array: Any) -> bool:
     return is_gpu_array(array) and array.base is None and type(array.data.mem).__name__ == "PooledMemory"
 
 
-def owner_of(array: Array) -> object:
+def owner_of(array: Array) -> Array:
     """The array that owns the memory which `array` views."""
     owner = link = array
     while (link := getattr(link, "base", None)) is not None:

@@ -23,6 +23,7 @@ class Selection:
     def __init__(self, index: tuple[Any, ...], shape: Shape, device: str, distinct: bool = False) -> None:
         items = [_item(each, device) for each in index]
         arrays = [each for each in items if devices.is_array(each)]
+        self._shown = ["array" if devices.is_array(each) else each for each in items] if arrays else items
         used = sum(map(_axes_used, items))
         ellipses = sum(each is ... for each in items)
         if ellipses > 1:
@@ -65,6 +66,9 @@ class Selection:
             start = self._axes[0] if picking[-1] - picking[0] < len(picking) else 0
             self._result_axes = tuple(range(start, start + self._arrays[0].ndim))
             self.ndim += len(self._result_axes) - len(self._axes)
+
+    def _as_settings(self) -> dict[str, Any]:
+        return {"index": tuple(self._shown)}
 
     def _pick(self, item: Any, lengths: Shape, device: str) -> None:
         item = np.asarray(item) if isinstance(item, int) else item

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -29,6 +29,14 @@ class Architecture(NamedTuple):
     @property
     def taps(self) -> int:
         return int(3**self.ndim)
+
+    def _as_settings(self) -> dict[str, Any]:
+        return {
+            "depth": self.depth,
+            "width": self.width,
+            "dilations": self.dilations,
+            "padding": self.padding,
+        }
 
     def reads(self, channel: int) -> int:
         """How many of the stack's channels this one is made from."""

@@ -144,6 +144,17 @@ class Layout(Struct):
         )
         self._c_types: dict[int, CType] = {}
 
+    def _as_settings(self) -> dict[str, Any]:
+        return self._settings
+
+    @functools.cached_property
+    def _settings(self) -> dict[str, Any]:
+        names = {"kernel_size": "steps", "stride": "stride", "padding": "padding", "dilation": "dilation"}
+        if not all(isinstance(axis, Sliding) for axis in self.axes):
+            names = {"output_size": "output"}
+        settings = {name: tuple(getattr(axis, own) for axis in self.axes) for name, own in names.items()}
+        return {name: values if len(set(values)) > 1 else values[0] for name, values in settings.items()}
+
     def reach(self, width: int) -> int:
         return math.prod([axis.reach(1) for axis in self.axes[:-1]]) * self.axes[-1].reach(width)
 
@@ -178,6 +189,9 @@ class Windows:
 
     layout: Layout
     table: Array | None = None
+
+    def _as_settings(self) -> dict[str, Any]:
+        return self.layout._as_settings()
 
 
 def sliding(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import textwrap
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
@@ -18,6 +19,7 @@ class Parameter(Tensor):
     """A leaf that a module trains. It shares the memory of a tensor given as `data`, and copies an array."""
 
     __slots__ = ()
+    _is_parameter = True
 
     def __init__(self, data: Operand, requires_grad: bool = True) -> None:
         data = _owned(data)
@@ -231,7 +233,15 @@ class Module:
         return ""
 
     def __repr__(self) -> str:
-        children = "".join(f"({name}): {child!r}\n" for name, child in self._own(Module))
+        children = ""
+        shown = [(name, repr(child)) for name, child in self._own(Module)]
+        for (text, _), equal in itertools.groupby(
+            shown, lambda pair: (pair[1], pair[0].isdigit() or pair[0])
+        ):
+            first, *rest = (name for name, _ in equal)
+            children += (
+                f"({first}-{rest[-1]}): {len(rest) + 1} x {text}\n" if rest else f"({first}): {text}\n"
+            )
         inside = "\n" + textwrap.indent(children, "  ") if children else ""
         return f"{type(self).__name__}({self.extra_repr()}{inside})"
 

@@ -65,7 +65,7 @@ def padding_of(
 
 
 @op(higher_order=True)
-def _conv2d(x: Tensor, weight: Tensor, bias: Tensor | None, window: Layout, groups: int) -> Result:
+def _conv2d(x: Tensor, weight: Tensor, bias: Tensor | None, window: Layout, groups: int = 1) -> Result:
     y = kernels.convolve(x.data, weight.data, None if bias is None else bias.data, window, groups)
     return Tensor(y), (
         lambda gy: _conv_image_adjoint(gy, weight, window, groups),
@@ -75,7 +75,7 @@ def _conv2d(x: Tensor, weight: Tensor, bias: Tensor | None, window: Layout, grou
 
 
 @op(higher_order=True)
-def _conv_image_adjoint(y: Tensor, weight: Tensor, window: Layout, groups: int) -> Result:
+def _conv_image_adjoint(y: Tensor, weight: Tensor, window: Layout, groups: int = 1) -> Result:
     return Tensor(kernels.image_adjoint(y.data, weight.data, window, groups)), (
         lambda gx: _conv2d(gx, weight, None, window, groups),
         lambda gx: _conv_filter_adjoint(gx, y, window, groups),
@@ -83,7 +83,7 @@ def _conv_image_adjoint(y: Tensor, weight: Tensor, window: Layout, groups: int) 
 
 
 @op(higher_order=True)
-def _conv_filter_adjoint(x: Tensor, y: Tensor, window: Layout, groups: int) -> Result:
+def _conv_filter_adjoint(x: Tensor, y: Tensor, window: Layout, groups: int = 1) -> Result:
     return Tensor(kernels.filter_adjoint(x.data, y.data, window, groups)), (
         lambda gw: _conv_image_adjoint(y, gw, window, groups),
         lambda gw: _conv2d(x, gw, None, window, groups),

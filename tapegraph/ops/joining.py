@@ -14,7 +14,8 @@ from tapegraph.engine.tensor import Operand, Tensor
 from tapegraph.kernels import devices
 from tapegraph.ops import checks, operands
 from tapegraph.ops.creation import zeros
-from tapegraph.ops.layout import expand_dims, ravel
+from tapegraph.ops.indexing import getitem, scatter
+from tapegraph.ops.layout import ravel
 
 _COPYING_MODES = ("reflect", "symmetric", "edge", "wrap")
 
@@ -56,8 +57,20 @@ def stack(arrays: Iterable[Operand], axis: int = 0) -> Tensor:
     members = _members(arrays)
     if len({x.shape for x in members}) > 1:
         raise ValueError(f"expected tensors of one shape, got {[x.shape for x in members]}")
-    axis = checks.one_axis(axis, members[0].ndim + 1)
-    return _concatenate([expand_dims(x, axis) for x in members], axis)
+    return _stack(members, checks.one_axis(axis, members[0].ndim + 1))
+
+
+@op(higher_order=True)
+def _stack(members: list[Tensor], axis: int) -> Result:
+    y = devices.xp_on(members[0].device).stack(operands.as_arrays(members), axis)
+    return Tensor(y), lambda gy: _unstack(gy, axis)
+
+
+@op(higher_order=True)
+def _unstack(x: Tensor, axis: int) -> tuple[list[Tensor], Backward]:
+    parts = [Tensor(x.data[(*[slice(None)] * axis, i, ...)]) for i in range(x.shape[axis])]
+    like = parts[0].shape, x.dtype, x.device
+    return parts, lambda *gys: _stack([zeros(*like) if gy is None else gy for gy in gys], axis)
 
 
 @named
@@ -103,13 +116,10 @@ def pad(x: Operand, pad_width: Any, mode: str = "constant", *, constant_values: 
         raise ValueError(f"expected whole numbers of at least 0 for pad_width, got {pad_width}")
     if mode == "constant":
         values = _pairs(tensor(constant_values, x.dtype, devices.CPU).data, x.ndim, "constant_values")
-        return _pad(x, widths.tolist(), values.tolist())
+        return _pad(x, widths.tolist(), mode, values.tolist() if any(values.tobytes()) else None)
     if mode not in _COPYING_MODES:
         raise ValueError(f"expected mode to be one of {('constant', *_COPYING_MODES)}, got {mode!r}")
-    y = x.copy() if not widths.any() else x
-    for axis in np.flatnonzero(widths.any(axis=1)).tolist():
-        y = y[_along(axis, np.pad(np.arange(x.shape[axis]), widths[axis], mode))]  # type: ignore[call-overload]
-    return y
+    return _pad(x, widths.tolist(), mode)
 
 
 def _pairs(values: np.ndarray[Any, Any], ndim: int, what: str) -> np.ndarray[Any, Any]:
@@ -123,12 +133,34 @@ def _pairs(values: np.ndarray[Any, Any], ndim: int, what: str) -> np.ndarray[Any
 
 
 @op(higher_order=True)
-def _pad(x: Tensor, widths: list[list[int]], values: list[list[float]]) -> Result:
+def _pad(
+    x: Tensor, pad_width: list[list[int]], mode: str = "constant", values: list[list[float]] | None = None
+) -> Result:
+    return _pad_by_copying(x, pad_width, mode) if mode != "constant" else _pad_with(x, pad_width, values)
+
+
+def _pad_by_copying(x: Tensor, widths: list[list[int]], mode: Any) -> Result:
+    steps = []
+    for axis in np.flatnonzero(np.any(widths, axis=-1)).tolist():
+        selection = x._select(_along(axis, np.pad(np.arange(x.shape[axis]), widths[axis], mode)))
+        steps.append((selection, x.shape))
+        x = getitem(x, selection)
+
+    def backward(gy: Tensor) -> Tensor:
+        for selection, shape in reversed(steps):
+            gy = scatter(gy, selection, shape)
+        return gy
+
+    return x if steps else x.copy(), backward
+
+
+def _pad_with(x: Tensor, widths: list[list[int]], values: list[list[float]] | None) -> Result:
     inside = tuple(slice(before, before + n) for n, (before, _) in zip(x.shape, widths, strict=True))
     y = devices.xp_on(x.device).empty(
         [n + sum(pair) for n, pair in zip(x.shape, widths, strict=True)], x.dtype
     )
     y[inside] = x.data
+    values = values or [[0, 0]] * x.ndim
     for axis, (kept, (before, after)) in enumerate(zip(inside, values, strict=True)):
         y[_along(axis, slice(kept.start))] = before
         y[_along(axis, slice(kept.stop, None))] = after

@@ -1,5 +1,6 @@
 """Pooling over windows. Backward keeps at most each window's winner, neither the input nor the output."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -80,7 +81,7 @@ def _adaptive_avg_pool(form: Form, x: Operand, output_size: OutputSize) -> Tenso
     Window i of m, along a length n, is floor(i n / m) up to ceil((i + 1) n / m).
     """
     x = form.planes(x)
-    return _recorded_as(form.name, _average)(x, _adaptive(form, x, output_size), False, None)
+    return _recorded_as(form.name, _average)(x, _adaptive(form, x, output_size))
 
 
 def _max_unpool(
@@ -185,6 +186,7 @@ def _recorded_as(name: str, forward: Callable[..., tuple[R, Backward]]) -> Calla
     """`forward` as an op that has a public function's name on the tape."""
     if name not in _ops:
 
+        @functools.wraps(forward)
         def renamed(*args: Any) -> tuple[R, Backward]:
             return forward(*args)
 
@@ -193,7 +195,7 @@ def _recorded_as(name: str, forward: Callable[..., tuple[R, Backward]]) -> Calla
     return _ops[name]
 
 
-def _maxima(x: Tensor, windows: Windows, return_indices: bool) -> tuple[Any, Backward]:
+def _maxima(x: Tensor, windows: Windows, return_indices: bool = False) -> tuple[Any, Backward]:
     values, taps = kernels.max_pool(x.data, windows)
     y, winners = Tensor(values), Tensor(taps)
     result = (y, Tensor(kernels.winner_places(taps, windows))) if return_indices else y
@@ -214,18 +216,30 @@ def _from_winners(x: Tensor, winners: Tensor, windows: Windows) -> Result:
     )
 
 
-def _average(x: Tensor, windows: Windows, counts_padding: bool, override: int | None) -> Result:
-    divisor = float(override) if override else kernels.divisor_of(windows, counts_padding, x.dtype, x.device)
+def _average(
+    x: Tensor, windows: Windows, count_include_pad: bool = True, divisor_override: int | None = None
+) -> Result:
+    divisor = (
+        float(divisor_override)
+        if divisor_override
+        else kernels.divisor_of(windows, count_include_pad, x.dtype, x.device)
+    )
     return Tensor(kernels.average(x.data, windows, divisor)), lambda gy: _spread(
-        gy, windows, counts_padding, override
+        gy, windows, count_include_pad, divisor_override
     )
 
 
 @op(higher_order=True)
-def _spread(y: Tensor, windows: Windows, counts_padding: bool, override: int | None) -> Result:
-    divisor = float(override) if override else kernels.divisor_of(windows, counts_padding, y.dtype, y.device)
+def _spread(
+    y: Tensor, windows: Windows, count_include_pad: bool = True, divisor_override: int | None = None
+) -> Result:
+    divisor = (
+        float(divisor_override)
+        if divisor_override
+        else kernels.divisor_of(windows, count_include_pad, y.dtype, y.device)
+    )
     x = Tensor(kernels.spread(y.data, windows, divisor))
-    return x, lambda gx: _recorded_as("average", _average)(gx, windows, counts_padding, override)
+    return x, lambda gx: _recorded_as("average", _average)(gx, windows, count_include_pad, divisor_override)
 
 
 def _unpool(x: Tensor, kept: Tensor, shape: Shape) -> Result:

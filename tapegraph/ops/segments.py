@@ -77,11 +77,11 @@ def _prepare(
 
 
 @op(higher_order=True)
-def _segment_pool(x: Tensor, partition: Partition, shapes: Labelled, how: str) -> Result:
-    if how in ("sum", "mean"):
-        y = kernels.total(shapes.as_rows(x.data), partition, how)
-        return Tensor(y.reshape(shapes.pooled)), lambda gy: _segment_unpool(gy, partition, shapes, how)
-    y, pixels = kernels.extreme(shapes.as_rows(x.data), partition, how)
+def _segment_pool(x: Tensor, partition: Partition, shapes: Labelled, reduce: str) -> Result:
+    if reduce in ("sum", "mean"):
+        y = kernels.total(shapes.as_rows(x.data), partition, reduce)
+        return Tensor(y.reshape(shapes.pooled)), lambda gy: _segment_unpool(gy, partition, shapes, reduce)
+    y, pixels = kernels.extreme(shapes.as_rows(x.data), partition, reduce)
     winners = Tensor(pixels)
     return Tensor(y.reshape(shapes.pooled)), lambda gy: _to_winners(gy, winners, partition, shapes)
 
@@ -94,9 +94,9 @@ def _to_winners(y: Tensor, winners: Tensor, partition: Partition, shapes: Labell
 
 
 @op(higher_order=True)
-def _segment_unpool(y: Tensor, partition: Partition, shapes: Labelled, how: str) -> Result:
-    x = kernels.spread(shapes.as_segments(y.data), partition, how)
-    return Tensor(x.reshape(shapes.pixels)), lambda gx: _segment_pool(gx, partition, shapes, how)
+def _segment_unpool(y: Tensor, partition: Partition, shapes: Labelled, reduce: str) -> Result:
+    x = kernels.spread(shapes.as_segments(y.data), partition, reduce)
+    return Tensor(x.reshape(shapes.pixels)), lambda gx: _segment_pool(gx, partition, shapes, reduce)
 
 
 @op(higher_order=True)

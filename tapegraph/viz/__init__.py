@@ -1,5 +1,9 @@
-"""Pictures and tables. They only read the tape."""
+"""Pictures, tables and profiles. They only read the tape.
 
-from tapegraph.viz import dot, render, table
+`outline` and `folding` make a small tree of it. `table` prints that tree, and `picture` turns it into
+nodes and edges, which `dot`, `render` and `viewer` write out.
+"""
 
-__all__ = ["dot", "render", "table"]
+from tapegraph.viz import dot, picture, render, table, trace
+
+__all__ = ["dot", "picture", "render", "table", "trace"]

@@ -1,40 +1,73 @@
-"""The tape as DOT text: ops are boxes, the tensors that enter are ellipses, and scopes are frames."""
+"""A picture as DOT text."""
 
+from html import escape
 from typing import Any
 
-from tapegraph.engine.record import Record
-from tapegraph.viz.picture import Node, Picture
-from tapegraph.viz.text import printable
+from tapegraph.viz.folding import OP, SCOPE, Part
+from tapegraph.viz.nodes import BACKWARD, COLLAPSED, INPUT, PARAMETER, Node
+from tapegraph.viz.picture import Picture
+
+_INK, _LOOP, _GRADIENT, _FAULT = "#555555", "#6a51a3", "#b0307f", "#d7191c"
+# The shapes tell the roles apart where the fills show a figure instead.
+_SHAPES = {INPUT: "ellipse", PARAMETER: "note", OP: "box", COLLAPSED: "box3d", BACKWARD: "box"}
 
 
-def to_dot(tape: list[Record]) -> str:
+def to_dot(picture: Picture) -> str:
     import graphviz
 
-    picture = Picture(tape)
-    font = {"fontname": "Helvetica", "fontsize": "11"}
+    font = {"fontname": "Helvetica,Arial,sans-serif", "fontsize": "11"}
+    spacing = {"newrank": "true", "ranksep": "0.25", "nodesep": "0.2", "pad": "0.15"}
     dot = graphviz.Digraph(
         "tape",
-        graph_attr={**font, "labeljust": "l", "color": "#999999", "style": "rounded", "ranksep": "0.3"},
-        node_attr={**font, "color": "#666666"},
-        edge_attr={"color": "#666666", "arrowsize": "0.7"},
+        graph_attr={**font, **spacing, "bgcolor": "white", "labelloc": "t", "label": _legend(picture)},
+        node_attr={**font, "color": _INK, "height": "0.3", "margin": "0.09,0.05"},
+        edge_attr={**font, "color": _INK, "arrowsize": "0.7", "fontsize": "9"},
     )
-    _add_nodes(dot, picture.nodes, 0)
-    dot.edges((source.name, target.name) for source, target in picture.edges)
+    _add_nodes(dot, picture, picture.nodes, 0)
+    # A box with a row of parameters above its op needs an extra row, or it would stand beside the last box.
+    fed = {
+        target for source, target, *_ in picture.edges if not source.part and source.around == target.around
+    }
+    for source, target, is_carried, is_gradient in picture.edges:
+        style = {"color": _GRADIENT, "dir": "back"} if is_gradient else {}
+        if is_carried:
+            style = {"color": _LOOP, "style": "dashed", "constraint": "false", **style}
+        elif source.part and target.number == source.number + 1:
+            style["weight"] = "8"  # keeps the main line straight
+        if target in fed and target.around != source.around[: len(target.around)]:
+            style["minlen"] = "2"
+        dot.edge(source.name, target.name, **style)
+    for box, before in picture.passes.items():  # below what came before it
+        inside = [node for node in picture.nodes if box in node.around]
+        later = {target for source, target, *_ in picture.edges if source in inside}
+        for node in (node for node in inside if node not in later):
+            dot.edge(before.name, node.name, style="invis")
     return str(dot.source)
 
 
-def _add_nodes(dot: Any, nodes: list[Node], depth: int) -> None:
-    inner: dict[str, list[Node]] = {}
+def _add_nodes(dot: Any, picture: Picture, nodes: list[Node], depth: int) -> None:
+    inner: dict[Part, list[Node]] = {}
     for node in nodes:
-        if len(node.scope) > depth:
-            inner.setdefault(node.scope[depth], []).append(node)
+        if len(node.around) > depth:
+            inner.setdefault(node.around[depth], []).append(node)
             continue
-        shape, style = ("box", "filled,rounded") if node.is_op else ("ellipse", "filled")
-        dot.node(node.name, _label(node.lines), shape=shape, style=style, fillcolor=node.colour)
-    for name, members in inner.items():
+        shape = _SHAPES[node.role]
+        style = {"shape": shape, "style": "filled" + ",rounded" * (shape == "box"), "fillcolor": node.fill}
+        style |= {"margin": "0.02"} if node.role is INPUT else {}
+        style |= {"color": _FAULT, "penwidth": "3"} if node.has_fault else {}
+        dot.node(node.name, _label(node.lines), id=node.name, **style)
+        if node.beside:
+            with dot.subgraph(graph_attr={"rank": "same"}) as row:
+                row.edge(node.beside.name, node.name, style="dotted", dir="none", color=_GRADIENT)
+    for box, members in inner.items():
         with dot.subgraph(name=f"cluster_{depth}_{members[0].name}") as cluster:
-            cluster.attr(label=_label([printable(name)]))
-            _add_nodes(cluster, members, depth + 1)
+            if box.kind is SCOPE:
+                fill = ("#f6f6f6", "#ffffff")[box.level % 2]
+                cluster.attr(style="rounded,filled", color="#aaaaaa", fontcolor="#333333", fillcolor=fill)
+            else:
+                cluster.attr(style="rounded,dashed", color=_LOOP, fontcolor=_LOOP)
+            cluster.attr(label=_label([picture.outline.title(box)]), labeljust="l", margin="6")
+            _add_nodes(cluster, picture, members, depth + 1)
 
 
 def _label(lines: list[str]) -> Any:
@@ -42,3 +75,15 @@ def _label(lines: list[str]) -> Any:
     import graphviz
 
     return graphviz.nohtml("\\n".join(line.replace("\\", "\\\\").replace("&", "&amp;") for line in lines))
+
+
+def _legend(picture: Picture) -> str:
+    def table(rows: list[str], spacing: int) -> str:
+        inside = "".join(f"<tr>{row}</tr>" for row in rows)
+        return f'<table border="0" cellspacing="{spacing}" cellpadding="{spacing}">{inside}</table>'
+
+    def cell(fill: str | None, words: str) -> str:
+        return f'<td bgcolor="{fill or "white"}"><font point-size="9">{escape(words)}</font></td>'
+
+    rows = [table(["".join(cell(*each) for each in row)], 2) for row in picture.legend if row]
+    return f"<{table([f'<td>{row}</td>' for row in rows], 0)}>" if rows else ""

@@ -1,80 +1,214 @@
-"""What a picture of a tape shows: a node for each op and for each tensor that enters, and their edges."""
+"""What a picture of a graph shows: its nodes, the boxes around them, and its edges."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 
-from tapegraph.engine.record import Record
-from tapegraph.viz.text import describe, printable
+from tapegraph.engine.backward import PASS, leading_to
+from tapegraph.engine.graph import Graph
+from tapegraph.engine.kept import parameters_of
+from tapegraph.engine.record import Input, Record
+from tapegraph.viz import colour, text, totals
+from tapegraph.viz.folding import LOOP, MIX, OP, SCOPE, Part
+from tapegraph.viz.nodes import BACKWARD, COLLAPSED, FILLS, INPUT, PARAMETER, Edge, Node
+from tapegraph.viz.outline import Outline, outlines, without_collection
 
-# Graphviz takes minutes on thousands of nodes, and nobody could read them. A tape that gives more nodes
-# than this is folded: records that agree on one of these keys share a node, and the first to fit is used.
-_MOST_NODES = 400
-_FOLDS: list[Callable[[Record], Hashable]] = [
-    id,
-    lambda record: (record.op, record.scope, record._code, record._offset),
-    lambda record: (record.op, record.scope),
-    lambda record: record.op,
-]
-_OP, _TRACKED, _CONSTANT = "#dbe9f6", "#fde9c8", "#eeeeee"
+# Graphviz's time grows quickly with the nodes, and with the rows that edges have to cross.
+MOST_NODES, MOST_CROSSED = 1000, 4000
+_READABLE = 80  # ops and collapsed scopes
+_MOST_SIDE_BY_SIDE = 10  # of one node's inputs; the rest share a node
+_REMEDY = "Leave out fold=False and depth=, or pass a smaller depth=, or collapse=[names of scopes]"
 
 
-@dataclass(eq=False)
-class Node:
-    name: str
-    scope: tuple[str, ...]
-    colour: str
-    about: list[str] = field(default_factory=list)  # the first op or tensor that it stands for
-    count: int = 0
+@without_collection()
+def compose(
+    graph: Graph,
+    depth: int | None = None,
+    collapse: str | Iterable[str] = (),
+    fold: bool = True,
+    backward: bool = False,
+    color: str | None = None,
+) -> "Picture":
+    """The fullest picture that is readable."""
+    colour.require_measured(graph, color)
+    for outline in outlines(graph.tape, depth, collapse, fold, _READABLE):
+        size = outline.size(MOST_NODES)
+        if size > MOST_NODES:
+            raise ValueError(f"the picture would have more than {MOST_NODES:,} nodes. {_REMEDY}")
+        picture = Picture(graph, outline, backward)
+        if len(picture.nodes) <= MOST_NODES and picture.crossed() <= max(6 * size, 300):
+            break
+    if len(picture.nodes) > MOST_NODES:
+        raise ValueError(f"the picture would have more than {MOST_NODES:,} nodes. {_REMEDY}")
+    if picture.crossed() > MOST_CROSSED:
+        raise ValueError(f"the picture's edges would cross more than {MOST_CROSSED:,} rows. {_REMEDY}")
+    picture.label()
+    if color is not None:
+        picture.legend[0] = colour.paint(graph, picture.nodes, color)
+    return picture
 
-    @property
-    def is_op(self) -> bool:
-        return self.colour == _OP
 
-    @property
-    def lines(self) -> list[str]:
-        return self.about + [f"{self.count:,} times"] * (self.count > 1)
+@dataclass(slots=True)
+class _Entering:
+    """The tensors that one node stands for, and the node that uses them first."""
+
+    user: Node
+    tensors: dict[int, Input] = field(default_factory=dict)  # by key
 
 
 class Picture:
-    """`nodes` are in the tape's order, each op followed by the tensors that enter at it."""
+    """`nodes` are in forward order. `legend` has rows of (fill, words), where the fill may be None."""
 
-    def __init__(self, tape: list[Record]) -> None:
-        for fold in _FOLDS:
-            self._nodes: dict[Hashable, Node] = {}
-            self._edges: dict[tuple[Node, Node], None] = {}
-            sources: dict[int, Node] = {}  # by tensor key
-            for record in tape:
-                self._add_record(record, fold, sources)
-                if len(self._nodes) > _MOST_NODES and fold is not _FOLDS[-1]:
-                    break
+    def __init__(self, graph: Graph, outline: Outline, shows_backward: bool) -> None:
+        self.graph, self.outline = graph, outline
+        self.nodes: list[Node] = []
+        self.edges: list[Edge] = []
+        self.legend: list[list[tuple[str | None, str]]] = []
+        self._parameters = parameters_of(graph)
+        self._entering: dict[Node, _Entering] = {}
+        steps: dict[int, tuple[Node, int]] = {}  # for each record, its node and where that occurrence began
+        self._passes: set[int] = set()  # where each recorded backward pass begins
+        self.passes: dict[Part, Node] = {}  # each one's box, and the node before it
+        for part, around in outline.walk():
+            if part.kind is SCOPE and self.nodes and outline.title(part).startswith(PASS):
+                self._passes.update(span.start for span in part.spans)
+                self.passes[part] = self.nodes[-1]
+            if outline.is_node(part):
+                node = self._add(OP if part.kind is OP else COLLAPSED, around)
+                node.part, node.records = part, part.records(graph.tape)
+                steps.update({i: (node, span.start) for span in part.spans for i in span})
+        roots = graph._roots if shows_backward else ()
+        reached = {id(record) for record in leading_to(graph.tape, roots)} if roots else None
+        flows = self._connect(steps, reached)
+        self.edges = [Edge(a, b, is_carried=a.part is not None and a.number >= b.number) for a, b in flows]
+        if shows_backward:
+            self._mirror([edge for edge in self.edges if flows[edge.source, edge.target]], reached)
+
+    def _add(self, role: str, around: tuple[Part, ...]) -> Node:
+        self.nodes.append(Node(len(self.nodes), role, around, FILLS[role]))
+        return self.nodes[-1]
+
+    def _connect(
+        self, steps: dict[int, tuple[Node, int]], reached: set[int] | None
+    ) -> dict[tuple[Node, Node], bool]:
+        """Add the tensors that enter, and give the edges, each with whether a gradient comes back."""
+        flows: dict[tuple[Node, Node], bool] = {}
+        sources: dict[int, tuple[Node, int]] = {}  # by key: the node, and the record that made it
+        entered: list[int] = []
+        groups: dict[Hashable, Node] = {}
+        met: dict[Node, dict[str | None, int]] = {}
+        for i, record in enumerate(self.graph.tape):
+            node, began = steps[i]
+            if i in self._passes:  # a recorded backward pass draws them anew, rather than by long edges
+                while entered:
+                    del sources[entered.pop()]
+            is_reached = reached is None or id(record) in reached
+            for position, each in enumerate(record._inputs):
+                key = each[0]
+                if key not in sources:
+                    role = PARAMETER if key in self._parameters else INPUT
+                    if role is PARAMETER and node.role is COLLAPSED:
+                        continue
+                    # A collapsed scope has a node for each of its first few names, and one for the rest.
+                    if node.role is not OP:
+                        names = met.setdefault(node, {None: 0})
+                        position = names.setdefault(each[4], len(names))
+                    group = (node, role, min(position, _MOST_SIDE_BY_SIDE))
+                    if group not in groups:
+                        groups[group] = self._add(role, node.around)
+                        self._entering[groups[group]] = _Entering(node)
+                    self._entering[groups[group]].tensors[key] = each
+                    sources[key] = groups[group], -1
+                    entered.append(key)
+                source, made = sources[key]
+                if made < began and not flows.get((source, node)):
+                    flows[source, node] = is_reached and each[-1]
+            for output in record._outputs:
+                sources[output[0]] = node, i
+        return flows
+
+    def _mirror(self, edges: list[Edge], reached: set[int] | None) -> None:
+        """Put a node for its backward beside each op that a gradient reaches."""
+        twins = {}
+        for node in [node for node in self.nodes if node.part]:
+            if reached is None or any(id(record) in reached for record in node.records):
+                twin = twins[node] = self._add(BACKWARD, node.around)
+                twin.part, twin.records, twin.beside = node.part, node.records, node
+        self.edges += [Edge(twins.get(a, a), twins[b], is_carried, True) for a, b, is_carried, _ in edges]
+
+    def crossed(self) -> int:
+        """About how many rows the edges pass on their way."""
+        rows: dict[Node, int] = {}
+        forward = sorted((e for e in self.edges if not e.is_gradient), key=lambda edge: edge.target.number)
+        for source, target, is_carried, _ in forward:
+            if source.part is None:
+                continue
+            rows[target] = max(rows.get(target, 0), 0 if is_carried else rows.get(source, 0) + 1)
+        rows |= {node: rows.get(each.user, 0) - 1 for node, each in self._entering.items()}
+        return sum(
+            max(abs(rows.get(b.beside or b, 0) - rows.get(a.beside or a, 0)) - 1, 0)
+            for a, b, *_ in self.edges
+        )
+
+    def label(self) -> None:
+        for node in self.nodes:
+            if node.part is None:
+                self._label_entering(node, self._entering[node])
+            elif node.beside:
+                node.lines = [f"backward of {self.outline.title(node.part)}"]
             else:
-                break
-        self.nodes, self.edges = list(self._nodes.values()), list(self._edges)
+                self._label_step(node, node.part)
+        roles = {node.role for node in self.nodes}
+        self.legend = [[(fill, role) for role, fill in FILLS.items() if role in roles]]
+        if any(edge.is_carried for edge in self.edges):
+            self.legend.append([(None, "A dashed arrow leads to a later step.")])
+        self.legend += [[(None, self.outline.note)]] * bool(self.outline.note)
 
-    def _add_record(
-        self, record: Record, fold: Callable[[Record], Hashable], sources: dict[int, Node]
-    ) -> None:
-        group = fold(record)
-        box = self._node(("op", group), record.scope, _OP)
-        if not box.about:
-            outputs = [describe(shape, dtype) for _, shape, dtype in record._outputs[:3]]
-            box.about = [printable(record.op), *outputs, *["..."] * (len(record._outputs) > 3)]
-        for position, (key, shape, dtype, _, name, _, is_tracked) in enumerate(record._inputs):
-            if key not in sources:
-                place = ("input", group, position if fold is id else min(position, 3))
-                node = sources[key] = self._node(place, record.scope, _TRACKED if is_tracked else _CONSTANT)
-                node.about = node.about or [printable(name)] * bool(name) + [describe(shape, dtype)]
-            elif name and fold is id and printable(name) not in sources[key].about:
-                sources[key].about.append(printable(name))  # a result that was named afterwards
-            self._edges[sources[key], box] = None
-        for key, _, _ in record._outputs:
-            sources[key] = box
+    def _label_step(self, node: Node, part: Part) -> None:
+        graph, title = self.graph, self.outline.title(part)
+        lasts = [graph.tape[span[-1]] for span in part.spans]
+        node.lines = [text.named(title, lasts, graph._names)]
+        if part.kind is OP:
+            node.lines += _wrapped(text.settings(node.records))
+        else:
+            held = totals.parameters(node.records, self._parameters)
+            is_one = len(node.records) == len(part.spans)
+            ops = text.printable(lasts[0].op) if is_one else text.count_of(len(node.records), "op")
+            node.lines.append(f"{ops}, {text.count_of(held, 'parameter')}" if held else ops)
+            if [each.kind for each in part.children] == [LOOP]:
+                node.lines.append(self.outline.title(part.children[0]))
+        node.lines += text.results(lasts)
+        if any(box.kind is MIX for box in node.around):
+            node.lines.append(f"{len(part.spans):,} times")
+        node.has_fault = any(_has_fault(record) for record in node.records)
+        node.lines += ["raised an error"] * node.has_fault
 
-    def _node(self, key: Hashable, scope: tuple[str, ...], colour: str) -> Node:
-        if key not in self._nodes:
-            self._nodes[key] = Node(f"n{len(self._nodes)}", scope, colour)
-        node = self._nodes[key]
-        node.count += 1
-        while node.scope != scope[: len(node.scope)]:
-            node.scope = node.scope[:-1]
-        return node
+    def _label_entering(self, node: Node, entering: _Entering) -> None:
+        graph, tensors = self.graph, entering.tensors
+        names = [name for key, each in tensors.items() if (name := graph._names.get(key, each[4]))]
+        origins = [graph._origins[key] for key in tensors if key in graph._origins]
+        node.keys, node.names = list(tensors), list(map(text.printable, set(names)))
+        node.lines = [text.varying(names or origins) or node.role]
+        node.lines.append(text.shapes(each[1:3] for each in tensors.values()))
+        loops = [i for i, box in enumerate(node.around) if box.kind in (LOOP, MIX)]
+        if len(tensors) > 1:
+            node.lines.append(text.count_of(len(tensors), "tensor"))
+        elif node.role is PARAMETER:
+            node.lines += ["shared"] * bool(loops)
+        elif not any(box in self.passes for box in node.around):
+            # The model's inputs stand outside it, and any other outside its loop.
+            is_the_models = names or origins or entering.user.number == 0
+            node.around = () if is_the_models else node.around[: loops[0] if loops else None]
+
+
+def _has_fault(record: Record) -> bool:
+    return hasattr(record, "_measured") and record._facts.fault is not None
+
+
+def _wrapped(items: list[str], width: int = 36) -> list[str]:
+    lines: list[str] = []
+    for item in items:
+        if lines and len(lines[-1]) + len(item) < width:
+            lines[-1] += f", {item}"
+        else:
+            lines.append(item)
+    return lines

@@ -1,9 +1,9 @@
-"""A picture as SVG without Graphviz: ops down one column, and the tensors that enter to their left."""
+"""A picture as SVG without Graphviz: ops down one column, and the other nodes to their left."""
 
 from html import escape
 
-from tapegraph.viz.picture import Node, Picture
-from tapegraph.viz.text import printable
+from tapegraph.viz.nodes import Node
+from tapegraph.viz.picture import Picture
 
 _CHARACTER, _LINE, _GAP, _SWING = 7, 15, 24, 90  # pixels
 _ARROW = (
@@ -14,30 +14,55 @@ _ARROW = (
 
 def to_svg(picture: Picture) -> str:
     width = _CHARACTER * max((len(line) for node in picture.nodes for line in node.lines), default=0) + _GAP
-    scopes = {node: " / ".join(map(printable, node.scope)) for node in picture.nodes if node.is_op}
-    ops_left = width + _GAP + _SWING
+    steps = [node for node in picture.nodes if node.part and not node.beside]
+    scopes = {node: " / ".join(map(picture.outline.title, node.around)) for node in steps}
+    edges = [edge for edge in picture.edges if not edge.is_gradient]
+    order: dict[Node, None] = {}
+    for step in steps:
+        order |= {step: None} | {a: None for a, b, *_ in edges if b is step and not a.part}
+        order |= {node: None for node in picture.nodes if node.beside is step}
+    shapes, right, bottom = [], 0, 0
+    for row in picture.legend:
+        left, bottom = _GAP, bottom + _GAP
+        for fill, words in row:
+            length = _CHARACTER * len(words) + 8
+            shapes += [
+                _box(left, bottom - _LINE, length, _LINE + 5, 0, fill or "none", "none"),
+                _text(left + 4, bottom, words),
+            ]
+            left += length + 4
+        right = max(right, left)
+    ops_left, next_input = width + _GAP + _SWING, 0
     places: dict[Node, tuple[int, int, int]] = {}  # left, top, height
-    shapes, next_input, bottom = [], 0, 0
-    for node in picture.nodes:
-        left, top = (ops_left, bottom + _GAP) if node.is_op else (_GAP, next_input)
+    for node in order:
+        is_step = node in scopes
+        left, top = (ops_left, bottom + _GAP) if is_step else (_GAP, next_input)
         height = _LINE * len(node.lines) + 8
         places[node], bottom = (left, top, height), max(bottom, top + height)
-        next_input = top if node.is_op else top + height + 4
-        shapes.append(
-            f'<rect x="{left}" y="{top}" width="{width}" height="{height}" rx="{6 if node.is_op else 18}" '
-            f'fill="{node.colour}" stroke="#666"/>'
+        next_input = top if is_step else top + height + 4
+        box = _box(
+            left, top, width, height, 6 if node.part else 18, node.fill, "red" if node.has_fault else "#666"
         )
-        shapes += [_text(left + _GAP // 2, top + _LINE * (i + 1), line) for i, line in enumerate(node.lines)]
+        lines = [_text(left + _GAP // 2, top + _LINE * (i + 1), line) for i, line in enumerate(node.lines)]
+        shapes.append(f'<g id="{node.name}" class="node">{box}{"".join(lines)}</g>')
         if scopes.get(node):
             shapes.append(_text(left + width + _SWING, top + _LINE, scopes[node]))
-    following = dict(zip(scopes, list(scopes)[1:], strict=False))
-    paths = [_edge(places[a], places[b], width, following.get(a) is b) for a, b in picture.edges]
-    right = ops_left + width + _SWING + _CHARACTER * max(map(len, scopes.values()), default=0) + _GAP
+    paths = [
+        _edge(places[a], places[b], width, a in scopes and b.number == a.number + 1) for a, b, *_ in edges
+    ]
+    longest = max(map(len, scopes.values()), default=0)
+    right, bottom = max(right, ops_left + width + _SWING + _CHARACTER * longest + _GAP), bottom + _GAP
     return (
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{right}" height="{bottom + _GAP}" '
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{right}" height="{bottom}" '
+        f'viewBox="0 0 {right} {bottom}" '
         f'font-family="monospace" font-size="11">{_ARROW}<rect width="100%" height="100%" fill="white"/>\n'
         + "\n".join([*paths, *shapes, "</svg>\n"])
     )
+
+
+def _box(x: int, y: int, width: int, height: int, radius: int, fill: str, stroke: str) -> str:
+    place = f'x="{x}" y="{y}" width="{width}" height="{height}" rx="{radius}"'
+    return f'<rect {place} fill="{fill}" stroke="{stroke}"/>'
 
 
 def _text(x: int, y: int, text: str) -> str:

@@ -1,19 +1,21 @@
-"""Turns a tape into a file or a notebook's SVG, with pygraphviz or else the system's Graphviz."""
+"""Turns a picture into a file or a notebook's SVG, with pygraphviz or else the system's Graphviz."""
 
 import os
+import re
 import shutil
 import warnings
+from html import escape
 from pathlib import Path
 
-from tapegraph.engine.record import Record
+from tapegraph.engine.graph import Graph
 from tapegraph.files import write_atomically
-from tapegraph.viz import dot, plain_svg
+from tapegraph.viz import dot, plain_svg, viewer
 from tapegraph.viz.picture import Picture
+from tapegraph.viz.text import count_of
 
 INSTALL = 'pip install "tapegraph[draw]"'
 PYGRAPHVIZ, SYSTEM, PLAIN = "pygraphviz", "the system's Graphviz", "a plain layout, as SVG only"
-_TEXT_FORMATS = ("dot", "gv")
-_FORMATS = ("svg", "png", "pdf", "jpg", "jpeg", "gif", "ps", "eps")
+_FORMATS = ("svg", "png", "pdf", "html", "htm", "dot", "gv", "jpg", "jpeg", "gif", "ps", "eps")
 
 
 def renderer() -> str | None:
@@ -34,17 +36,46 @@ def remedy() -> str:
     return INSTALL
 
 
-def draw(tape: list[Record], path: str | os.PathLike[str]) -> None:
+class Drawing:
+    """What a notebook shows of a graph: its picture, or its table where nothing can draw."""
+
+    def __init__(self, picture: Picture) -> None:
+        self._picture = picture
+
+    def _repr_svg_(self) -> str | None:
+        return _inline_svg(self._picture, "max-width: 100%; height: auto") if renderer() else None
+
+    def _repr_html_(self) -> str | None:
+        return instead_of_picture(self._picture.graph)
+
+    def __repr__(self) -> str:
+        return f"<Picture of {count_of(len(self._picture.nodes), 'node')}; give draw a path to write a file>"
+
+
+def instead_of_picture(graph: Graph) -> str | None:
+    return None if renderer() else f"<pre>{escape(graph.summary())}\nFor a picture: {escape(remedy())}</pre>"
+
+
+def write(picture: Picture, path: str | os.PathLike[str]) -> None:
     suffix = Path(path).suffix[1:].lower()
-    if suffix not in _TEXT_FORMATS + _FORMATS:
-        known = ", ".join(f".{each}" for each in _FORMATS + _TEXT_FORMATS)
-        raise ValueError(f"draw: expected a file name that ends in one of {known}, got {os.fspath(path)!r}")
-    content = dot.to_dot(tape).encode() if suffix in _TEXT_FORMATS else _render(tape, suffix)
+    if suffix not in _FORMATS:
+        known = ", ".join(f".{each}" for each in _FORMATS)
+        raise ValueError(f"expected a file name that ends in one of {known}, got {os.fspath(path)!r}")
+    if suffix in ("dot", "gv"):
+        content = dot.to_dot(picture).encode()
+    elif suffix in ("html", "htm"):
+        content = viewer.to_html(picture, _inline_svg(picture, "display: block"), Path(path).stem).encode()
+    else:
+        content = _render(picture, suffix)
     write_atomically(path, lambda file: file.write_bytes(content))
 
 
-def inline_svg(tape: list[Record]) -> str | None:
-    return _render(tape, "svg").decode() if renderer() else None
+def _inline_svg(picture: Picture, style: str) -> str:
+    """Without the prologue, and without the titles, which would show internal names on hovering."""
+    svg = re.sub(
+        r"<title>[^<]*</title>\n?|<!--.*?-->\n?", "", _render(picture, "svg").decode(), flags=re.DOTALL
+    )
+    return f'<svg style="{style}"' + svg.partition("<svg")[2]
 
 
 def _import_error() -> ImportError | None:
@@ -55,17 +86,17 @@ def _import_error() -> ImportError | None:
     return None
 
 
-def _render(tape: list[Record], suffix: str) -> bytes:
+def _render(picture: Picture, suffix: str) -> bytes:
     chosen = renderer()
     if chosen == PYGRAPHVIZ:
         import pygraphviz
 
-        return bytes(pygraphviz.AGraph(string=dot.to_dot(tape)).draw(format=suffix, prog="dot"))
+        return bytes(pygraphviz.AGraph(string=dot.to_dot(picture)).draw(format=suffix, prog="dot"))
     if chosen == SYSTEM:
         import graphviz
 
-        return bytes(graphviz.pipe("dot", suffix, dot.to_dot(tape).encode()))
+        return bytes(graphviz.pipe("dot", suffix, dot.to_dot(picture).encode()))
     if chosen == PLAIN and suffix == "svg":
-        warnings.warn(f"drawing with a plain layout, because {remedy()}", stacklevel=4)
-        return plain_svg.to_svg(Picture(tape)).encode()
-    raise RuntimeError(f"draw: .{suffix} needs Graphviz: {remedy()}. A .dot file needs nothing")
+        warnings.warn(f"drawing with a plain layout, because {remedy()}", stacklevel=5)
+        return plain_svg.to_svg(picture).encode()
+    raise RuntimeError(f"this needs Graphviz: {remedy()}. A .dot file and summary() need nothing")

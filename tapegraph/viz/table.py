@@ -1,40 +1,103 @@
 """The tape as a text table."""
 
-from pathlib import PurePath
+import unicodedata
+from collections.abc import Iterable
 
+from tapegraph.engine import kept
+from tapegraph.engine.graph import Graph
 from tapegraph.engine.record import Record
-from tapegraph.viz.text import describe, printable
+from tapegraph.engine.watch import PROFILE
+from tapegraph.viz import text, totals
+from tapegraph.viz.folding import OP, SCOPE
+from tapegraph.viz.outline import Outline, outlines, without_collection
 
-_MOST_ROWS = 400
-
-
-def summary(tape: list[Record]) -> str:
-    """One row for each record. A long tape shows its two ends."""
-    count = len(tape)
-    numbers = (
-        [*range(count)]
-        if count <= _MOST_ROWS
-        else [*range(_MOST_ROWS // 2), *range(count - _MOST_ROWS // 2, count)]
-    )
-    rows = [["#", "op", "scope", "inputs", "outputs", "line"], *(_row(n, tape[n]) for n in numbers)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    if count > _MOST_ROWS:
-        lines.insert(1 + _MOST_ROWS // 2, f"... {count - _MOST_ROWS:,} more ...")
-    return "\n".join([*lines, f"{count:,} op{'s' * (count != 1)}"])
+_READABLE = 150  # rows of ops
+_Row = tuple[
+    str, list[Record], list[Record], str
+]  # its title, its records, those that give its result, a line
 
 
-def _row(number: int, record: Record) -> list[str]:
-    inputs = [
-        f"{printable(name)}: " * bool(name) + describe(shape, dtype)
-        for _, shape, dtype, _, name, *_ in record._inputs[:4]
+class Table(str):
+    """Text that a notebook or a prompt shows as it is."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+@without_collection()
+def summary(graph: Graph, by: str, depth: int | None, collapse: str | Iterable[str], fold: bool) -> Table:
+    if by not in ("scope", "op"):
+        raise ValueError(f"expected by to be 'scope' or 'op', got {by!r}")
+    if by == "op" and (depth is not None or collapse or not fold):
+        raise ValueError("depth, collapse and fold arrange scopes, so they need by='scope'")
+    kept.measure(graph)
+    tape, parameters, is_profiled = graph.tape, kept.parameters_of(graph), graph._watches & PROFILE
+    notes = []
+    if by == "scope":
+        outline = next(outlines(tape, depth, collapse, fold, _READABLE))
+        rows, notes = _by_scope(graph, outline), [outline.note] * bool(outline.note)
+    else:
+        rows = _by_op(tape)
+    whole = _seconds(tape)
+    cells = [
+        [by, "result", "ops", "parameters", "kept", *["forward", "backward", "share"] * bool(is_profiled)]
     ]
-    outputs = [describe(shape, dtype) for _, shape, dtype in record._outputs[:4]]
-    return [
-        str(number),
-        printable(record.op),
-        " / ".join(map(printable, record.scope)),
-        ", ".join(inputs) + ", ..." * (len(record._inputs) > 4),
-        ", ".join(outputs) + ", ..." * (len(record._outputs) > 4),
-        f"{printable(PurePath(record.filename).name)}:{record.lineno}",
-    ]
+    cells[0].append("line" * (by == "scope"))
+    for title, records, lasts, line in [*rows, ("total", tape, [], "")]:
+        held, count = totals.kept(records), totals.parameters(records, parameters)
+        row = [title, ", ".join(text.results(lasts) if lasts else []), f"{len(records):,}"]
+        row += [f"{count:,}" * bool(count), "-" if held is None else text.size(held)]
+        if is_profiled:
+            times = totals.forward(records), totals.backward(records)
+            row += ["" if each is None else text.duration(each) for each in times]
+            row.append(f"{_seconds(records) / whole:.0%}" if whole else "")
+        cells.append([*row, line])
+    if totals.kept(tape) is None:
+        notes.append("For the bytes kept, call this before backward, or use tg.Graph(profile=True).")
+    return Table("\n".join(_aligned(cells) + notes))
+
+
+def _by_scope(graph: Graph, outline: Outline) -> list[_Row]:
+    rows: list[_Row] = []
+    for part, around in outline.walk():
+        records, lasts = part.records(graph.tape), [graph.tape[span[-1]] for span in part.spans]
+        title, line = outline.title(part), ""
+        lasts = lasts if part.kind in (OP, SCOPE) else []
+        if part.kind is OP:
+            title = text.named(title, lasts, graph._names)
+            line = text.printable(records[0]._place)
+            if around and around[-1].kind is SCOPE and len(around[-1].children) == 1:
+                rows[-1] = (f"{rows[-1][0]}: {title}", records, lasts, line)  # a scope and its only op
+                continue
+        rows.append(("  " * len(around) + title, records, lasts, line))
+    return rows
+
+
+def _by_op(tape: list[Record]) -> list[_Row]:
+    """The slowest first, if that is known."""
+    groups: dict[str, list[Record]] = {}
+    for record in tape:
+        groups.setdefault(record.op, []).append(record)
+    ranked = sorted(groups.items(), key=lambda group: -_seconds(group[1]))
+    return [(text.printable(op), records, records, "") for op, records in ranked]
+
+
+def _seconds(records: list[Record]) -> float:
+    return (totals.forward(records) or 0) + (totals.backward(records) or 0)
+
+
+def _aligned(cells: list[list[str]]) -> list[str]:
+    """Words go to the left, and figures to the right."""
+    widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
+    lines = []
+    for row in cells:
+        gaps = [" " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True)]
+        padded = [gaps[i] + cell if 2 <= i < len(row) - 1 else cell + gaps[i] for i, cell in enumerate(row)]
+        lines.append("  ".join(padded).rstrip())
+    return lines
+
+
+def _width(cell: str) -> int:
+    if cell.isascii():
+        return len(cell)
+    return sum(1 + (unicodedata.east_asian_width(c) in "WF") for c in cell if not unicodedata.combining(c))

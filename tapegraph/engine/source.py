@@ -1,0 +1,45 @@
+"""The user's line of code that called an op."""
+
+import linecache
+import sys
+from pathlib import Path
+from types import CodeType, FrameType
+
+_PACKAGE = str(Path(__file__).parents[1] / "_")[:-1]  # with the separator
+_is_ours: dict[str, bool] = {}  # by file name
+
+
+def users_frame(frame: FrameType) -> FrameType:
+    """The innermost frame outside tapegraph, from `frame` outwards."""
+    while True:
+        filename = frame.f_code.co_filename
+        if (is_ours := _is_ours.get(filename)) is None:
+            is_ours = _is_ours[filename] = filename.startswith(_PACKAGE)
+        if not is_ours or frame.f_back is None:
+            return frame
+        frame = frame.f_back
+
+
+def line_of(code: CodeType, offset: int) -> int:
+    lines = (line for start, end, line in code.co_lines() if start <= offset < end)
+    return next(lines, None) or code.co_firstlineno
+
+
+def place(filename: str, lineno: int) -> str:
+    """A line as a traceback names it, which in a notebook is by its cell."""
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    cell = getattr(getattr(shell, "compile", None), "format_code_name", lambda _: None)(filename)
+    return f"{' '.join(cell)}, line {lineno}" if cell else f"{filename}:{lineno}"
+
+
+def report(scope: tuple[str, ...], filename: str, lineno: int) -> str:
+    """For an error: the scope, the place and the code there."""
+    code = linecache.getline(filename, lineno).strip()
+    inside = f"in scope {' / '.join(scope)}, " * bool(scope)
+    return f"{inside}at {place(filename, lineno)}" + f"\n    {code}" * bool(code)
+
+
+def here(scope: tuple[str, ...]) -> str:
+    """`report` for the user's call that is running."""
+    frame = users_frame(sys._getframe())
+    return report(scope, frame.f_code.co_filename, frame.f_lineno)

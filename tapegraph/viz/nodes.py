@@ -1,0 +1,40 @@
+"""The pieces of a picture."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from tapegraph.engine.record import Record
+from tapegraph.viz.folding import OP, Part
+
+INPUT, PARAMETER, COLLAPSED, BACKWARD = "input", "parameter", "collapsed scope", "backward"
+FILLS = {INPUT: "#d9f0d3", PARAMETER: "#fde9c8", OP: "#dbe9f6", COLLAPSED: "#b9d3ec", BACKWARD: "#f3dcec"}
+
+
+@dataclass(eq=False)
+class Node:
+    """Ops, with a `part` and `records`, or tensors that enter the tape, with `keys` and `names`."""
+
+    number: int
+    role: str
+    around: tuple[Part, ...]  # its boxes, outermost first
+    fill: str
+    lines: list[str] = field(default_factory=list)
+    part: Part | None = None
+    records: list[Record] = field(default_factory=list)
+    keys: list[int] = field(default_factory=list)
+    names: list[str] = field(default_factory=list)
+    beside: "Node | None" = None  # the forward node of a backward one
+    has_fault: bool = False
+
+    @property
+    def name(self) -> str:
+        return f"n{self.number}"
+
+
+class Edge(NamedTuple):
+    """It has the forward's direction even if it is a gradient's. A carried one goes to a loop's next step."""
+
+    source: Node
+    target: Node
+    is_carried: bool
+    is_gradient: bool = False

@@ -1,0 +1,127 @@
+"""Chooses how much of a tape to show."""
+
+import contextlib
+import gc
+import itertools
+import math
+import operator
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from tapegraph.engine.record import Record, abridged
+from tapegraph.viz.folding import LOOP, MIX, OP, SCOPE, STRETCH, Folder, Part, nest
+from tapegraph.viz.text import count_of, printable, varying
+
+_TOO_FEW, _STRETCHES = 6, 16
+
+
+class Outline(NamedTuple):
+    """A tree, with `depth` levels of its scopes open. `note` tells the reader what was hidden unasked."""
+
+    tape: list[Record]
+    root: Part
+    depth: float
+    note: str = ""
+
+    def is_node(self, part: Part) -> bool:
+        return part.kind is OP or part.is_closed or part.level >= self.depth
+
+    def walk(self, around: tuple[Part, ...] = ()) -> Iterator[tuple[Part, tuple[Part, ...]]]:
+        """Each part that shows, in order, with the boxes around it."""
+        for part in (around[-1] if around else self.root).children:
+            yield part, around
+            if not self.is_node(part):
+                yield from self.walk((*around, part))
+
+    def size(self, most: int) -> int:
+        """How many nodes it has, counted no further than one beyond `most`."""
+        return len(list(itertools.islice((part for part, _ in self.walk() if self.is_node(part)), most + 1)))
+
+    def title(self, part: Part) -> str:
+        firsts = [self.tape[span.start] for span in part.spans]
+        if part.kind is SCOPE:
+            return varying(record.scope[part.level] for record in firsts)
+        if part.kind is LOOP:
+            return f"repeated {' to '.join(f'{n:,}' for n in sorted(set(part.counts)))} times"
+        if part.kind is MIX:
+            return f"{count_of(sum(map(len, part.spans)), 'op')} in no regular order"
+        if part.kind is STRETCH:
+            return f"ops {part.spans[0][0]:,} to {part.spans[0][-1]:,}"
+        return printable(firsts[0].op)
+
+
+@contextlib.contextmanager
+def without_collection() -> Iterator[None]:
+    """A long tape's tree has no cycles, and searching it for them would take most of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def outlines(
+    tape: list[Record], depth: int | None, collapse: str | Iterable[str], fold: bool, readable: int
+) -> Iterator[Outline]:
+    """Ways to show the tape in about `readable` nodes, the fullest first. The last may have more."""
+    if depth is not None and (not hasattr(depth, "__index__") or operator.index(depth) < 0):
+        raise (ValueError if hasattr(depth, "__index__") else TypeError)(
+            f"expected depth to be None or a whole number from 0, got {depth!r}; collapse= takes names"
+        )
+    tree, levels = nest(tape, _scopes_named(tape, collapse)), math.inf if depth is None else depth
+    if not fold:
+        yield Outline(tape, tree, levels)
+        return
+    outline = Outline(tape, Folder(tape, is_exact=True).fold(tree), levels)
+    if outline.size(readable) <= readable:
+        yield outline
+    outline = Outline(tape, Folder(tape, is_exact=False).fold(tree), levels)
+    if depth is not None:
+        yield outline
+        return
+    deepest = max((part.level for part, _ in outline.walk()), default=-1)
+    note = "Scopes are collapsed to depth={}. A larger depth opens them."
+    closed = [outline._replace(depth=n, note=note.format(n)) for n in range(deepest, -1, -1)]
+    sized = [(each, each.size(4 * readable)) for each in [outline, *closed]]
+    yield from (each for each, size in sized if size <= readable and (size >= _TOO_FEW or each is outline))
+    # Better a long picture than one that shows next to nothing.
+    yield from (each for each, size in sized[::-1] if readable < size <= 4 * readable)
+    yield from (each for each, size in sized if size < _TOO_FEW)
+    edges = sorted({len(tape) * i // _STRETCHES for i in range(_STRETCHES + 1)})
+    pieces = [Part(STRETCH, [range(*pair)], is_closed=True) for pair in itertools.pairwise(edges)]
+    note = "Too little repeats for this tape to be folded. tg.scope would give it structure."
+    yield Outline(tape, Part(SCOPE, tree.spans, pieces), math.inf, note)
+
+
+def _scopes_named(tape: list[Record], names: str | Iterable[str]) -> set[tuple[str, ...]]:
+    """A module's scope, "encoder (Block)", also answers to each half. Any scope answers to its path."""
+    wanted = [names] if isinstance(names, str) else list(names) if isinstance(names, Iterable) else [names]
+    if not all(isinstance(name, str) for name in wanted):
+        raise TypeError(f"expected collapse to be a scope's name or a list of them, got {names!r:.80}")
+    if not wanted:
+        return set()
+    paths = dict.fromkeys(s[: n + 1] for s in dict.fromkeys(r.scope for r in tape) for n in range(len(s)))
+    found = set()
+    for name in wanted:
+        steps = [step.strip() for step in name.split("/")]
+        matching = {
+            path
+            for path in paths
+            if name in _aliases(path[-1])
+            or (
+                len(path) >= len(steps)
+                and all(map(operator.contains, map(_aliases, path[::-1]), steps[::-1]))
+            )
+        }
+        if not matching:
+            known = abridged([repr(name) for name in dict.fromkeys(path[-1] for path in paths)], 20)
+            raise ValueError(f"no scope is named {name!r}; the tape has {', '.join(known) or 'none'}")
+        found |= matching
+    return found
+
+
+def _aliases(scope: str) -> tuple[str, ...]:
+    attribute, _, kind = scope.rpartition(" (")
+    return (scope, attribute, kind[:-1]) if attribute and kind.endswith(")") else (scope,)
