@@ -1,5 +1,6 @@
 """The backward pass: runs a tape last to first."""
 
+import contextlib
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
@@ -29,10 +30,27 @@ def backpropagate(
     With `wanted`, only the records that lead to one of those keys run. The closures' own ops go on
     whatever graphs are open, in a scope for the pass.
     """
+    state = local.state
+    outside = state.scope
+    try:
+        with watch.running(gradients) if watch else contextlib.nullcontext():
+            _run_tape(tape, gradients, retain, watch, wanted)
+    finally:
+        state.scope = outside
+    return gradients
+
+
+def _run_tape(
+    tape: list[Record],
+    gradients: dict[int, Tensor],
+    retain: bool,
+    watch: BackwardWatch | None,
+    wanted: Collection[int] | None,
+) -> None:
     useful = None if wanted is None else dependents(tape, wanted)
     state = local.state
-    is_recorded, outside = bool(state.graphs), state.scope
-    inside = (*outside, _name_pass(tape)) if is_recorded else ()
+    is_recorded = bool(state.graphs)
+    inside = (*state.scope, _name_pass(tape)) if is_recorded else ()
     for record in reversed(tape):  # which does not visit records that are appended meanwhile
         outputs = record._outputs
         incoming: list[Tensor | None]
@@ -58,42 +76,28 @@ def backpropagate(
         try:
             if record._clock != writes.clock:
                 _require_unwritten(record)
+            if watch is not None:
+                watch.before(record, incoming)
+            run = _run
             if is_recorded:
                 state.scope = (*inside, f"of {record.op}")
-            if watch is None:
-                _carry(record, inputs, incoming, gradients, is_recorded)
-            else:
-                with watch.around(record, incoming, gradients):
-                    _carry(record, inputs, incoming, gradients, is_recorded)
+                run = _run if record._definition.is_higher_order else _run_first_order
+            for key, gx in run(record, inputs, incoming):
+                if key not in gradients:
+                    gradients[key] = gx
+                elif is_recorded or gx._device is not CPU:
+                    gradients[key] = gradients[key] + gx
+                else:  # the same sum, without an op's checks
+                    gradients[key] = Tensor(gradients[key]._data + gx._data)
+            if watch is not None:
+                watch.after(record, incoming, gradients)
         except Exception as error:
             record._facts.fault = str(error) or type(error).__name__
             where = source.report(record.scope, record.filename, record.lineno)
             error.add_note(f"in the backward of {record.op}, recorded {where}")
             raise
-        finally:
-            state.scope = outside
         if not retain:
             record.backward = None
-    if watch is not None:
-        watch.finish(gradients)
-    return gradients
-
-
-def _carry(
-    record: Record,
-    inputs: Sequence[Input],
-    incoming: list[Tensor | None],
-    gradients: dict[int, Tensor],
-    is_recorded: bool,
-) -> None:
-    run = _run_first_order if is_recorded and not record._definition.is_higher_order else _run
-    for key, gx in run(record, inputs, incoming):
-        if key not in gradients:
-            gradients[key] = gx
-        elif is_recorded or gx._device is not CPU:
-            gradients[key] = gradients[key] + gx
-        else:  # the same sum, without an op's checks
-            gradients[key] = Tensor(gradients[key]._data + gx._data)
 
 
 def _name_pass(tape: list[Record]) -> str:
@@ -140,10 +144,10 @@ def _run(record: Record, inputs: Sequence[Input], incoming: list[Tensor | None])
     backward: Any = record.backward
     before = writes.clock
     outgoing = []
-    is_split, first = type(backward) is tuple, incoming[0]
+    is_split, first, is_single = type(backward) is tuple, incoming[0], len(incoming) == 1
     if is_split:
         given = backward
-    elif type(given := backward(first) if len(incoming) == 1 else backward(*incoming)) is Tensor:
+    elif type(given := backward(first) if is_single else backward(*incoming)) is Tensor:
         given = (given,)
     else:
         given = _by_position(given, record)
@@ -161,14 +165,14 @@ def _run(record: Record, inputs: Sequence[Input], incoming: list[Tensor | None])
                     "Give None for it if it has none, or pass its detach()"
                 ) from None
             if is_split and found is not None:
-                found = found(first) if len(incoming) == 1 else found(*incoming)
+                found = found(first) if is_single else found(*incoming)
         gx = found if position is place else _inside(found, place, record)
         if gx is None:
             continue
         if not (
             type(gx) is Tensor
             and gx._data.shape == shape
-            and gx._data.dtype == dtype
+            and (gx._data.dtype is dtype or gx._data.dtype == dtype)
             and gx._device == device
         ):
             gx = _fit(gx, shape, device, record).astype(dtype, copy=False)

@@ -12,12 +12,12 @@ from tapegraph.engine.arguments import PLAIN, Found, adopt, count_positions, pos
 from tapegraph.engine.create import asarray, mixed_devices
 from tapegraph.engine.errors import USUAL, name_error
 from tapegraph.engine.record import Backward, Definition, Input, Output, Record
-from tapegraph.engine.source import users_frame
+from tapegraph.engine.source import USERS_FILES, users_frame
 from tapegraph.engine.state import State, local, require_argument
 from tapegraph.engine.tensor import LEAF, RESULT, Tensor, new_key
 from tapegraph.kernels import devices
 from tapegraph.kernels.devices import CPU
-from tapegraph.kernels.dtypes import FLOATS
+from tapegraph.kernels.dtypes import FLOATS, float32
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -99,7 +99,7 @@ def op(forward: Any = None, /, *, higher_order: bool = False) -> Any:
             finally:
                 state.graphs, state.forward = graphs, outer
             if graphs and backward is not None:
-                has_settings = kwargs or not is_usual or len(found) != len(args)
+                has_settings = kwargs or not is_usual or len(found) != place
                 kept = settings.keep(args, kwargs) if has_settings else None
                 _record(state, definition, found, kept, result, backward)
             return result
@@ -146,22 +146,33 @@ def _as_new(result: Any, start: int) -> Any:
 def _record(
     state: State, definition: Definition, found: Found, kept: settings.Kept | None, result: Any, backward: Any
 ) -> None:
-    frame = users_frame(sys._getframe(2))
+    frame = sys._getframe(2)
+    if (code := frame.f_code).co_filename not in USERS_FILES:
+        code = (frame := users_frame(frame)).f_code
     for graph in state.graphs:
         inputs: list[Input] = []
         kind = needed = 0
         for place, x in found:
             key, array = x._key, x._data
-            if x._kind and graph._tracks_leaves:
+            if (own := x._kind) and graph._tracks_leaves:
                 kind, is_needed = RESULT, True
-                if x._kind == LEAF and key not in graph._leaves:
+                if own == LEAF and key not in graph._leaves:
                     graph._add_leaf(x)
             else:
                 is_needed = graph._tracks(x)
             if is_needed:
                 needed |= 1 << (place if type(place) is int else position_of(place))
             inputs.append(
-                (key, array.shape, array.dtype, x._device, x._name, x._is_parameter, place, is_needed)
+                (
+                    key,
+                    array.shape,
+                    array.dtype,
+                    x._device,
+                    x._name,
+                    own != RESULT and x._is_parameter,
+                    place,
+                    is_needed,
+                )
             )
         if not needed:
             graph._note_origin(inputs, result)
@@ -177,11 +188,11 @@ def _record(
         record._kind = kind
         record._clock = writes.clock
         record._settings = kept
-        record._code = frame.f_code
+        record._code = code
         record._offset = frame.f_lasti
-        if type(result) is Tensor and (dtype := result._data.dtype) in FLOATS:
-            record._outputs = ((result._key, result._data.shape, dtype),)
-            graph._keys.add(result._key)
+        if type(result) is Tensor and ((dtype := result._data.dtype) is float32 or dtype in FLOATS):
+            record._outputs = ((key := result._key, result._data.shape, dtype),)
+            graph._keys.add(key)
             result._kind |= kind
         else:
             record._outputs = _key_outputs([result] if type(result) is Tensor else result, graph._keys, kind)

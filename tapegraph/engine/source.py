@@ -6,18 +6,20 @@ from pathlib import Path
 from types import CodeType, FrameType
 
 _PACKAGE = str(Path(__file__).parents[1] / "_")[:-1]  # with the separator
-_is_ours: dict[str, bool] = {}  # by file name
+_OUR_FILES: set[str] = set()  # those met so far
+USERS_FILES: set[str] = set()
 
 
 def users_frame(frame: FrameType) -> FrameType:
     """The innermost frame outside tapegraph, from `frame` outwards."""
-    while True:
-        filename = frame.f_code.co_filename
-        if (is_ours := _is_ours.get(filename)) is None:
-            is_ours = _is_ours[filename] = filename.startswith(_PACKAGE)
-        if not is_ours or frame.f_back is None:
-            return frame
-        frame = frame.f_back
+    while (filename := frame.f_code.co_filename) not in USERS_FILES:
+        if filename not in _OUR_FILES:
+            (_OUR_FILES if filename.startswith(_PACKAGE) else USERS_FILES).add(filename)
+        elif (caller := frame.f_back) is None:
+            break
+        else:
+            frame = caller
+    return frame
 
 
 def line_of(code: CodeType, offset: int) -> int:

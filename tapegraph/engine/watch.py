@@ -60,33 +60,33 @@ class BackwardWatch:
             kept.measure(graph)
 
     @contextlib.contextmanager
-    def around(
-        self, record: Record, incoming: Sequence[Tensor | None], gradients: dict[int, Tensor]
-    ) -> Iterator[None]:
-        """The body runs the closure and adds its results to `gradients`. Its ops count as one."""
+    def running(self, gradients: dict[int, Tensor]) -> Iterator[None]:
+        """Around the whole pass. Each closure is watched as one, so its own ops are not."""
         state = local.state
         unwatched, state.unwatched = state.unwatched, state.unwatched | self._asked
-        given = [gy for gy in incoming if gy is not None]
         try:
             with _silence(self._asked):
-                if self._asked & PROFILE:
-                    record._facts.norms = [_norm(gy) for gy in given]
-                    span = Span(given[0].device)
-                    yield
-                    record._facts.backward += (span.stop(),)
-                else:
-                    yield
+                yield
         finally:
             state.unwatched = unwatched
+        if self._asked & PROFILE:
+            self._graph._norms.update({key: _norm(gradient) for key, gradient in gradients.items()})
+
+    def before(self, record: Record, incoming: Sequence[Tensor | None]) -> None:
+        if self._asked & PROFILE:
+            given = [gy for gy in incoming if gy is not None]
+            record._facts.norms = [_norm(gy) for gy in given]
+            self._span = Span(given[0].device)
+
+    def after(self, record: Record, incoming: Sequence[Tensor | None], gradients: dict[int, Tensor]) -> None:
+        """Once its results have been added to `gradients`, where a sum may also overflow."""
+        if self._asked & PROFILE:
+            record._facts.backward += (self._span.stop(),)
         for each in record._inputs if self._asked & CHECK_NAN else ():
             if each[0] in gradients and (
                 fault := finite.backward_fault(record, incoming, each, gradients[each[0]])
             ):
                 raise finite.NotFiniteError(fault)
-
-    def finish(self, gradients: dict[int, Tensor]) -> None:
-        if self._asked & PROFILE:
-            self._graph._norms.update({key: _norm(gradient) for key, gradient in gradients.items()})
 
 
 def backward_watch(graph: Graph) -> BackwardWatch | None:
