@@ -47,7 +47,8 @@ def backward_fault(
     """What is wrong with the gradient of one of a record's inputs, if anything."""
     if not (flaws := _flaws(gradient)):
         return None
-    name = repr(each[4]) if each[4] else f"argument {position_of(each[6])}"
+    place = f"its argument {position_of(each[6])}" if len(record._inputs) > 1 else "its input"
+    name = repr(each[4]) if each[4] else place
     cause = "not finite either" if any(map(_flaws, incoming)) else "finite"
     return (
         f"after the backward of {record.op}, the gradient of {name} has {_amounts(gradient, flaws)}. "

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from tapegraph.engine.closures import held_by
 from tapegraph.kernels import devices
 from tapegraph.kernels.devices import Array
@@ -34,8 +36,8 @@ def measure(graph: Graph) -> None:
     for record in held:
         total = 0
         for array, x in held_by(record.backward, seen):
-            if id(array) in views or array.dtype.names or (x is not None and x._is_parameter):
-                continue  # an array with fields is a kernel's settings
+            if id(array) in views or array.dtype.type is np.void or (x is not None and x._is_parameter):
+                continue  # raw bytes are a kernel's settings
             views.add(id(array))
             owner = devices.owner_of(array)
             wanted = owner.nbytes if x is not None and x._key in graph._keys else _extent(array)

@@ -72,7 +72,7 @@ def op(forward: Any = None, /, *, higher_order: bool = False) -> Any:
                         raise mixed_devices(device, arg._device)
                 elif type(arg) not in PLAIN and not (type(arg) is tuple and PLAIN.issuperset(map(type, arg))):
                     is_usual = False
-                place += 1  # noqa: SIM113
+                place += 1
             if not is_usual or outer is not None:
                 args, kwargs, found = adopt(forward, args, kwargs)
                 device = _check_tensors(found, state)

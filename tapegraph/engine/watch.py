@@ -14,6 +14,7 @@ from tapegraph.engine.state import State, local
 from tapegraph.engine.tensor import Tensor
 from tapegraph.kernels import devices
 from tapegraph.kernels.devices import CPU, Array
+from tapegraph.kernels.elementwise import widen
 from tapegraph.kernels.timing import Span
 
 if TYPE_CHECKING:
@@ -111,4 +112,4 @@ def _norm(x: Tensor) -> Array:
     """It stays on the device, so that nothing waits. In float64, where squares of float32 stay in range."""
     with devices.use(x.device), np.errstate(all="ignore"):
         xp = devices.xp_on(x.device)
-        return xp.sqrt(xp.square(x._data.astype(np.float64)).sum())
+        return xp.sqrt(xp.square(widen(x._data), dtype=np.float64).sum())
