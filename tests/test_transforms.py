@@ -101,3 +101,19 @@ def test_vjp_can_be_pulled_many_times_and_differentiated():
 def test_misuse(call, words):
     with pytest.raises(TypeError, match=words):
         call()
+
+
+def test_a_pull_from_before_the_graph_refuses_a_partial_gradient(device):
+    w, v = (tg.tensor(each, requires_grad=True) for each in (0.5, 2.0))
+
+    def f(x):
+        return tg.exp(w * x)
+
+    _, early = tg.vjp(f, tg.tensor(3.0))
+    with tg.Graph() as g:
+        (partial,), (whole,) = early(v), tg.vjp(f, tg.tensor(3.0))[1](v)
+    assert g.grad(partial, [v], retain_graph=True)[0].item() == pytest.approx(0.5 * np.exp(1.5))
+    with pytest.raises(RuntimeError, match="ran before this graph"):
+        g.backward(partial, retain_graph=True)
+    g.backward(whole)
+    assert w.grad.item() == pytest.approx(2 * (1 + 1.5) * np.exp(1.5))

@@ -1,16 +1,18 @@
 """Gradients of functions, called as in JAX."""
 
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import tapegraph as tg
 from tapegraph.engine.backward import backpropagate
+from tapegraph.engine.closures import held_by
 from tapegraph.engine.create import as_tensor, device_among
 from tapegraph.engine.graph import Graph, seed_for
-from tapegraph.engine.op import identity
+from tapegraph.engine.op import Result, identity, op
 from tapegraph.engine.ownership import is_unshared
-from tapegraph.engine.state import is_tracked
+from tapegraph.engine.state import is_tracked, local
 from tapegraph.engine.tensor import Tensor
 from tapegraph.engine.watch import backward_watch
 from tapegraph.kernels import devices, dtypes
@@ -92,6 +94,7 @@ class _Trace:
         self._name = name
         self._graph = Graph()
         self._graph._tracks_leaves = False
+        self._around = [weakref.ref(graph) for graph in local.state.graphs]
         self._is_raw = not any(isinstance(x, Tensor) for i in positions for x in _leaves(args[i]))
         device = device_among(_leaves([*args, kwargs]))
         args = [
@@ -125,6 +128,7 @@ class _Trace:
         for y, cotangent in zip(_leaves(self.output), cotangents, strict=True):
             seed = seed_for(y, cotangent, self._name)
             seeds[y._key] = seeds[y._key] + seed if y._key in seeds else seed
+        missed = self._missed()
         gradients = backpropagate(self._graph.tape, seeds, retain, backward_watch(self._graph))
 
         def gradient_of(x: Tensor) -> Tensor:
@@ -132,13 +136,32 @@ class _Trace:
                 return tg.zeros_like(x)
             return gradients[x._key] if is_unshared(gradients, x._key) else gradients[x._key].copy()
 
-        return _map(gradient_of, self._inputs)
+        return _map(lambda x: _incomplete(gradient_of(x), missed) if missed else gradient_of(x), self._inputs)
+
+    def _missed(self) -> list[Tensor]:
+        """What the closures hold that a graph tracks now, though it did not record the function."""
+        late = [graph for graph in local.state.graphs if all(graph is not each() for each in self._around)]
+        held = held_by([record.backward for record in self._graph.tape], {}) if late else ()
+        return [x for _, x in held if x is not None and any(graph._tracks(x) for graph in late)]
 
     def export(self, tree: Any) -> Any:
         """Raw arrays, if the arguments were and no gradient would be dropped."""
         if not self._is_raw or any(isinstance(x, Tensor) and is_tracked(x) for x in _leaves(tree)):
             return tree
         return _map(lambda x: x.copy().data if isinstance(x, Tensor) else x, tree)
+
+
+@op(higher_order=True)
+def _incomplete(gradient: Tensor, missed: list[Tensor]) -> Result:
+    """`gradient`, which raises if, and only if, it is differentiated for one of `missed`."""
+
+    def refuse(_: Tensor) -> None:
+        raise RuntimeError(
+            "vjp: the function ran before this graph opened, so what it closes over would get only part "
+            "of its gradient. Call tg.vjp inside the graph, or use detach() of those tensors"
+        )
+
+    return gradient.detach(), (lambda gy: gy, refuse)
 
 
 def _map(function: Callable[[Any], Any], tree: Any) -> Any:
