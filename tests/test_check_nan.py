@@ -60,6 +60,9 @@ def test_the_backward_names_op_scope_and_line_and_changes_no_gradient(device):
         (lambda x: x + tg.zeros(2) / tg.zeros(2), "divide: its result has 2 NaN"),
         (lambda x: tg.exp(x * 100 + tg.tensor([-INF, 0])), "exp: its result has 1 inf"),
         (lambda x: tg.cross_entropy(x + tg.tensor([-INF, 0]), 0), "cross_entropy: its result has inf"),
+        (lambda x: (x + tg.tensor([-INF, 0])) / tg.tensor([1.0, 0]), "divide: its result has 1 inf"),
+        (lambda x: (x * -3e38 + tg.tensor([-INF, 0])) * 10, "multiply: its result has 1 -inf"),
+        (lambda x: x + leaf(INF, name="w"), "add: .* 'w' held inf"),
         (lambda x: tg.grad(lambda v: tg.sqrt(v).sum())(x), "backward of sqrt"),
     ],
 )
@@ -76,6 +79,17 @@ def test_gradients_that_overflow_only_when_added(device):
         g.backward(y)
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_an_overflow_into_an_earlier_gradient(device):
+    w = leaf(1e-3, "float16", name="w")
+    w.grad = tg.tensor(4e4, "float16")
+    with tg.Graph(check_nan=True) as g:
+        y = w * 4e4
+    with pytest.raises(FloatingPointError, match=r"earlier \.grad of 'w' gives inf"):
+        g.backward(y)
+    assert w.grad.item() == 4e4
+
+
 IS_OPEN = np.array([True, False, True])
 
 
@@ -88,6 +102,7 @@ IS_OPEN = np.array([True, False, True])
         lambda x: tg.where(IS_OPEN, x, np.float32(-INF)) / 1,
         lambda x: -tg.where(IS_OPEN, -x, INF),
         lambda x: x.at[1].set(-INF),
+        lambda x: 2 - abs(x + [0, -INF, 0]) + (x - 1) * 2,  # noqa: RUF005
         lambda x: x + tg.log(tg.tensor(IS_OPEN, "float32")),
         lambda x: tg.pad(x, (0, 1), constant_values=-INF)[[0, 3, 2]],
         lambda x: tg.log_softmax(tg.where(IS_OPEN, x, -INF)),

@@ -146,6 +146,63 @@ def test_a_small_model_keeps_layers_that_differ_and_folds_those_that_do_not():
     assert len(Parsed(run([3] * 5), fold=False).labels) == 1 + 4 * 4
 
 
+def test_each_call_has_a_box_and_a_list_gives_its_members_its_name():
+    class Model(nn.Module):
+        def __init__(self):
+            self.enc, self.dec = nn.ModuleList([nn.Linear(4, 8)]), nn.ModuleList()
+            self.dec.append(nn.Linear(8, 2))
+
+        def forward(self, x):
+            return self.dec[0](self.enc[0](x))
+
+    with tg.Graph() as g:
+        nn.Linear(3, 2)(nn.Linear(2, 3)(Model()(tg.ones(4))))
+    assert [lines[:2] for lines in Parsed(g, depth=0).labels if lines[0] == "Linear"] == [
+        ["Linear", "linear, 9 parameters"],
+        ["Linear", "linear, 8 parameters"],
+    ]
+    assert ("enc.0 (Linear)", "dec.0 (Linear)") in Parsed(g, collapse=["enc", "dec.0"]).edges()
+    cells, h = [models.Cell() for _ in range(4)], tg.ones((1, 4))
+    with tg.Graph() as g:
+        for cell in cells:
+            h = cell(tg.ones((1, 3)), h)
+    assert Parsed(g).boxes["tanh"] == ("repeated 4 times", "Cell")
+
+
+def test_a_collapsed_scope_shows_what_leaves_it():
+    with tg.Graph(profile=True) as g:
+        with tg.scope("block"):
+            y = tg.exp(leaf([0.0] * 4))
+            (y * y).mean()
+        total = (y * 3).sum()
+    g.backward(total)
+    assert Parsed(g, depth=0, color="gradient").lines["block"][1:] == [
+        "float32[4]",
+        "float32[]",
+        "gradient 6",
+    ]
+
+
+def test_the_range_of_a_setting_includes_an_outlier():
+    x = leaf(0.0)
+    with tg.Graph() as g:
+        for i in range(1000):
+            x = x * (1e6 if i == 500 else 1 + i / 1000)
+    assert Parsed(g).lines["multiply"][0] == "b=1 … 1e+06"
+
+
+def test_where_unnamed_inputs_came_from():
+    a, b, w = tg.tensor(1.0, name="noise"), tg.tensor(1.0, name="image"), leaf(1.0, name="w")
+    with tg.Graph() as g:
+        mixed = a * 0.1 + b + a
+        fake = w * mixed
+        fake.name = "fake"
+        tg.where(tg.cos(w) > 0, w, fake.detach() / 2)
+    assert {"from noise, image", "from fake", "from greater"} <= set(Parsed(g).lines) and mixed.name is None
+    with pytest.raises(TypeError, match="string"):
+        w.name = 5
+
+
 def test_loops_nest_and_may_vary_in_length():
     x = leaf(1.0)
     with tg.Graph() as g:
@@ -154,7 +211,7 @@ def test_loops_nest_and_may_vary_in_length():
                 x = tg.sin(x)
             x = tg.cos(x)
     assert Parsed(g).boxes == {
-        "parameter": ("repeated 60 times", "repeated 2 to 8 times"),
+        "parameter": (),
         "sin": ("repeated 60 times", "repeated 2 to 8 times"),
         "cos": ("repeated 60 times",),
     }

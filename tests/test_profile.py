@@ -65,6 +65,15 @@ def test_bytes_kept_are_those_that_backward_frees(device):
     assert rows(g.summary())["total"]["kept"] == "3 KiB"
 
 
+def test_a_view_of_a_leaf_counts_for_its_own_extent_while_the_leaf_lives():
+    with tg.Graph() as g:
+        nn.Linear(100, 2)(leaf(np.ones((50, 100), np.float32))[:2])
+    big = leaf(np.ones((50, 100), np.float32))
+    with tg.Graph() as held:
+        nn.Linear(100, 2)(big[:2])
+    assert [rows(each.summary())["total"]["kept"] for each in (held, g)] == ["800 B", "19.5 KiB"]
+
+
 def test_bytes_kept_after_backward_need_a_profile():
     for profile, expected in (True, "20 B"), (False, "-"):
         g, y = models.small(profile=profile)

@@ -7,6 +7,7 @@ from typing import Any
 from tapegraph.engine import source, writes
 from tapegraph.engine.arguments import position_of
 from tapegraph.engine.create import as_tensor
+from tapegraph.engine.labels import Pass, Visit
 from tapegraph.engine.op import Result, op
 from tapegraph.engine.record import Input, Output, Record
 from tapegraph.engine.state import local, recording_on
@@ -14,8 +15,6 @@ from tapegraph.engine.tensor import Tensor
 from tapegraph.engine.watch import BackwardWatch
 from tapegraph.kernels import devices
 from tapegraph.kernels.devices import CPU
-
-PASS = "backward pass"  # the scope of a recorded one
 
 
 def backpropagate(
@@ -67,20 +66,20 @@ def _run_tape(
             inputs = [each for each in inputs if each[-1] and each[0] in useful]
             if not inputs:
                 continue
-        if record.backward is None:
-            raise RuntimeError(
-                f"backward reached {record}, which an earlier backward pass released. "
-                "Pass retain_graph=True to that one (create_graph=True if its result is to be "
-                "differentiated, as in a gradient penalty), or record a new graph"
-            )
         try:
+            if record.backward is None:
+                raise RuntimeError(
+                    f"backward reached {record}, which an earlier backward pass released. "
+                    "Pass retain_graph=True to that one (create_graph=True if its result is to be "
+                    "differentiated, as in a gradient penalty), or record a new graph"
+                )
             if record._clock != writes.clock:
                 _require_unwritten(record)
             if watch is not None:
                 watch.before(record, incoming)
             run = _run
             if is_recorded:
-                state.scope = (*inside, f"of {record.op}")
+                state.scope = (*inside, Visit(f"of {record.op}"))
                 run = _run if record._definition.is_higher_order else _run_first_order
             for key, gx in run(record, inputs, incoming):
                 if key not in gradients:
@@ -100,9 +99,9 @@ def _run_tape(
             record.backward = None
 
 
-def _name_pass(tape: list[Record]) -> str:
-    earlier = {name for scope in {record.scope for record in tape} for name in scope if name.startswith(PASS)}
-    return f"{PASS} {len(earlier) + 1}" if earlier else PASS
+def _name_pass(tape: list[Record]) -> Pass:
+    earlier = {name for record in tape for name in record.scope if type(name) is Pass}
+    return Pass("backward pass" + f" {len(earlier) + 1}" * bool(earlier))
 
 
 def _take_incoming(

@@ -1,44 +1,76 @@
 """The rules of `check_nan`: which NaN and infinities are faults, and what the error says."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from tapegraph.engine.arguments import leaves, position_of
+from tapegraph.engine.create import tensor
 from tapegraph.engine.record import Input, Record
-from tapegraph.engine.tensor import Tensor
+from tapegraph.engine.tensor import LEAF, Tensor
 from tapegraph.kernels import devices, dtypes
 from tapegraph.kernels.elementwise import widen
 
 _NAN, _INF, _MINUS_INF = "NaN", "inf", "-inf"
-_CHANGE_SIGNS = ("negative", "subtract", "multiply", "divide")
+# Where these give an infinity, one of either sign must have come in at the same place.
+_ELEMENTWISE = (
+    "add",
+    "subtract",
+    "multiply",
+    "divide",
+    "power",
+    "negative",
+    "abs",
+    "square",
+    "exp",
+    "astype",
+)
 
 
 class NotFiniteError(FloatingPointError, RuntimeError):
     pass
 
 
-def forward_fault(op: str, arguments: Iterable[Any], result: Any, is_recorded: bool) -> str | None:
+def forward_fault(op: str | None, arguments: list[Any], result: Any, is_recorded: bool) -> str | None:
     """What is wrong with an op's result, if anything.
 
-    An infinity that came in may go on, so that a mask is no fault. An op on constants may also make
-    -inf, as `log(mask)` does, and pass on NaN, so that data can be cleaned inside the graph.
+    An infinity that came in may go on, so that a mask is no fault; a leaf's inf is no mask. An op on
+    constants may also make -inf, as `log(mask)` does, and pass on NaN, so that data can be cleaned.
     """
     made = [(y, flaws) for y in leaves([result]) if (flaws := _flaws(y))]
     if not made:
         return None
     given = [(x, flaws) for x in leaves(arguments) if (flaws := _flaws(x))]
     expected = {kind for _, flaws in given for kind in flaws}
-    if op in _CHANGE_SIGNS and expected & {_INF, _MINUS_INF}:
-        expected |= {_INF, _MINUS_INF}
+    if any(_INF in flaws and getattr(x, "_kind", None) == LEAF for x, flaws in given):
+        expected.discard(_INF)
+    elif op in _ELEMENTWISE and expected - {_NAN}:
+        made = [(result, _flaws(_without_masked(result, arguments)))]
+        expected &= {_NAN}
     expected = expected - {_NAN} if is_recorded else expected | {_MINUS_INF}
     for y, flaws in made:
         if faults := {kind: count for kind, count in flaws.items() if kind not in expected}:
             causes = [f" {_subject(x)} held {_amounts(x, each)}." for x, each in given[:3]]
             return f"its result has {_amounts(y, faults)}." + ("".join(causes) or " Its inputs were finite.")
     return None
+
+
+def _without_masked(y: Tensor, operands: list[Any]) -> Tensor:
+    """`y` with 0 for each infinity at a place where an operand had one."""
+    with devices.use(y.device):
+        xp, array = devices.xp_on(y.device), widen(y._data)
+        for x in operands:
+            if any(map(_flaws, leaves([x]))):
+                held = widen((x if isinstance(x, Tensor) else tensor(x, np.float64, y.device))._data)
+                array = xp.where(xp.isinf(held) & xp.isinf(array), 0, array)
+        return Tensor(array)
+
+
+def total_fault(leaf: Tensor, total: Tensor) -> str | None:
+    flaws, name = _flaws(total), repr(leaf.name) if leaf.name else f"a leaf of shape {leaf.shape}"
+    return f"adding to the earlier .grad of {name} gives {_amounts(total, flaws)}." if flaws else None
 
 
 def backward_fault(

@@ -9,13 +9,13 @@ from collections.abc import Iterable
 from typing import Literal, Self, TypeAlias
 
 import tapegraph as tg
-from tapegraph.engine.arguments import leaves
 from tapegraph.engine.backward import backpropagate, dependents, leading_to
 from tapegraph.engine.create import as_tensor
 from tapegraph.engine.errors import named
+from tapegraph.engine.labels import Origin
 from tapegraph.engine.op import Result, op
 from tapegraph.engine.ownership import is_unshared
-from tapegraph.engine.record import Input, Record
+from tapegraph.engine.record import Record
 from tapegraph.engine.state import alive, local, recording_on
 from tapegraph.engine.tensor import EDITED, LEAF, Operand, Tensor
 from tapegraph.engine.watch import CHECK_NAN, PROFILE, backward_watch
@@ -48,7 +48,6 @@ class Graph:
         self._was_entered = False
         self._watches = CHECK_NAN * bool(check_nan) | PROFILE * bool(profile)
         self._names: dict[int, str | None] = {}  # by key, those given after the tensor was recorded
-        self._origins: dict[int, str] = {}  # by key, what pictures call a constant that has no name
         self._roots: set[int] = set()  # the keys that backward passes have started from
         self._norms: dict[int, Array] = {}  # by key, of the gradients that profiled passes ended with
         alive[id(self)] = self
@@ -95,6 +94,8 @@ class Graph:
                     gradient = gradient.to(leaf.device).astype(leaf.dtype, copy=False)
                 if leaf._grad is not None:
                     totals.append((leaf, leaf._grad + gradient))
+                    if watch is not None:
+                        watch.check_total(*totals[-1])
                 else:
                     totals.append((leaf, gradient.detach() if is_ours else gradient.copy()))
         for leaf, total in totals:
@@ -213,13 +214,6 @@ class Graph:
     def _add_leaf(self, x: Tensor) -> None:
         self._leaves[x._key] = weakref.ref(x)
 
-    def _note_origin(self, inputs: list[Input], result: object) -> None:
-        """An op on constants is not recorded, but a name among them should not be lost to the picture."""
-        for key, _, _, _, name, is_parameter, _, _ in inputs:
-            if origin := f"from {name}" if name and not is_parameter else self._origins.get(key):
-                self._origins.update({y._key: origin for y in leaves([result])})
-                return
-
     def _check_paths(self, y: Tensor, wanted: set[int], around: tuple[Graph, ...]) -> None:
         """Speak up if `y` depends on a wanted tensor in a way that this graph did not record."""
         foreign: dict[int, Record] = {}
@@ -270,8 +264,7 @@ def seed_for(y: Tensor, grad: Operand | None, method: str) -> Tensor:
     """The gradient that a backward pass from `y` starts with."""
     if grad is None:
         ones = tg.ones_like(y)
-        for graph in local.state.graphs:
-            graph._origins[ones._key] = "gradient seed"
+        ones._name = Origin("gradient seed")
         return ones
     seed = as_tensor(grad if hasattr(grad, "dtype") else tg.tensor(grad, y.dtype, y.device), y.device)
     if seed.shape != y.shape:

@@ -28,9 +28,11 @@ def measure(graph: Graph) -> None:
     held = [record for record in graph.tape if record.backward is not None]
     if all(record._facts.kept is not None for record in held):
         return
-    leaves = (graph._leaves[key]() for key in parameters_of(graph) & graph._leaves.keys())
-    owners = [devices.owner_of(x._data) for x in leaves if x is not None]
-    counted = {id(owner): owner.nbytes for owner in owners}
+    leaves = {
+        key: devices.owner_of(x._data) for key, each in graph._leaves.items() if (x := each()) is not None
+    }
+    of_leaves = set(map(id, leaves.values()))
+    counted = {id(leaves[key]): leaves[key].nbytes for key in parameters_of(graph) & leaves.keys()}
     seen: dict[int, object] = {}
     views: set[int] = set()
     for record in held:
@@ -40,7 +42,8 @@ def measure(graph: Graph) -> None:
                 continue  # raw bytes are a kernel's settings
             views.add(id(array))
             owner = devices.owner_of(array)
-            wanted = owner.nbytes if x is not None and x._key in graph._keys else _extent(array)
+            is_result = x is not None and x._key in graph._keys and id(owner) not in of_leaves
+            wanted = owner.nbytes if is_result else _extent(array)
             more = min(wanted, owner.nbytes - counted.get(id(owner), 0))
             counted[id(owner)] = counted.get(id(owner), 0) + more
             total += more

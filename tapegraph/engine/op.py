@@ -11,6 +11,7 @@ from tapegraph.engine import settings, watch, writes
 from tapegraph.engine.arguments import PLAIN, Found, adopt, count_positions, position_of, signature_of
 from tapegraph.engine.create import asarray, mixed_devices
 from tapegraph.engine.errors import USUAL, name_error
+from tapegraph.engine.labels import origin_of
 from tapegraph.engine.record import Backward, Definition, Input, Output, Record
 from tapegraph.engine.source import USERS_FILES, users_frame
 from tapegraph.engine.state import State, local, require_argument
@@ -102,6 +103,8 @@ def op(forward: Any = None, /, *, higher_order: bool = False) -> Any:
                 has_settings = kwargs or not is_usual or len(found) != place
                 kept = settings.keep(args, kwargs) if has_settings else None
                 _record(state, definition, found, kept, result, backward)
+            elif graphs:  # such as a comparison, which gives a mask
+                _note_origin(result, [x._name or (name if x._kind else None) for _, x in found])
             return result
         except USUAL as error:
             name_error(error, name)
@@ -175,7 +178,7 @@ def _record(
                 )
             )
         if not needed:
-            graph._note_origin(inputs, result)
+            _note_origin(result, [x._name for _, x in found if not x._is_parameter])
             continue
 
         record = Record()
@@ -197,6 +200,13 @@ def _record(
         else:
             record._outputs = _key_outputs([result] if type(result) is Tensor else result, graph._keys, kind)
         graph.tape.append(record)
+
+
+def _note_origin(result: Any, names: list[str | None]) -> None:
+    """An op that is not recorded should not lose the picture its inputs' names."""
+    if any(names):
+        for y in [result] if isinstance(result, Tensor) else result:
+            y._name = y._name or origin_of(names)
 
 
 def _key_outputs(results: Sequence[Tensor], keys: set[int], kind: int) -> tuple[Output, ...]:

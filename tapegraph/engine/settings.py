@@ -47,14 +47,16 @@ def by_name(kept: Kept, signature: Signature, with_defaults: bool = False) -> di
 
 def as_text(settings: dict[str, Any]) -> list[str]:
     return [
-        f"[{_text(value)[1:-1]}]" if name == "index" and type(value) is tuple else f"{name}={_text(value)}"
+        f"[{', '.join(map(_text, value))}]"
+        if name == "index" and type(value) is tuple
+        else f"{name}={_text(value)}"
         for name, value in settings.items()
     ]
 
 
 def _text(value: Any) -> str:
     if type(value) is tuple:
-        return f"({', '.join(map(_text, value))})"
+        return f"({', '.join(map(_text, value))}{',' * (len(value) == 1)})"
     if isinstance(value, slice):
         ends = (value.start, value.stop) if value.step is None else (value.start, value.stop, value.step)
         return ":".join("" if n is None else str(n) for n in ends)

@@ -8,6 +8,8 @@ import weakref
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from tapegraph.engine.labels import Visit
+
 if TYPE_CHECKING:
     from tapegraph.engine.graph import Graph
     from tapegraph.engine.tensor import Tensor
@@ -83,7 +85,7 @@ def scope(name: str) -> Iterator[None]:
     if not isinstance(name, str):
         raise TypeError(f"scope: expected a string for the name, got {type(name).__name__}")
     state = local.state
-    before, state.scope = state.scope, (*state.scope, name)
+    before, state.scope = state.scope, (*state.scope, Visit(name))
     try:
         yield
     finally:

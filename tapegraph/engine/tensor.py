@@ -11,6 +11,7 @@ import numpy as np
 import tapegraph as tg
 from tapegraph.engine import writes
 from tapegraph.engine.errors import named
+from tapegraph.engine.labels import Origin, origin_of
 from tapegraph.engine.methods import ArrayMethods
 from tapegraph.engine.state import alive, is_tracked, local, require_argument
 from tapegraph.kernels import bounds, devices, dtypes
@@ -51,10 +52,12 @@ class Tensor(ArrayMethods):
     @property
     def name(self) -> str | None:
         """What pictures, tables and errors call it. A result can be named at any time after its op."""
-        return self._name
+        return None if type(self._name) is Origin else self._name
 
     @name.setter
     def name(self, name: str | None) -> None:
+        if not isinstance(name, str | None):
+            raise TypeError(f"name: expected a string or None, got {type(name).__name__}")
         self._name = name
         for reference in alive.valuerefs() if self._kind else ():
             graph = reference()
@@ -131,7 +134,10 @@ class Tensor(ArrayMethods):
 
     def detach(self) -> Tensor:
         """A constant that shares this tensor's memory."""
-        return Tensor(self._data)
+        x = Tensor(self._data)
+        if self._name:
+            x._name = origin_of([self._name])
+        return x
 
     def numpy(self) -> np.ndarray[Any, Any]:
         """A copy on the host."""

@@ -43,7 +43,8 @@ def forward(
         if graph._watches & PROFILE:
             record._facts.forward = span
     if asked & CHECK_NAN:
-        fault = finite.forward_fault(name, [*args, *kwargs.values()], result, bool(records))
+        known = name if str(call.__module__).startswith("tapegraph.") else None  # the user's may do anything
+        fault = finite.forward_fault(known, [*args, *kwargs.values()], result, bool(records))
         if fault:
             for _, record in records:
                 record._facts.fault = fault
@@ -88,6 +89,10 @@ class BackwardWatch:
                 fault := finite.backward_fault(record, incoming, each, gradients[each[0]])
             ):
                 raise finite.NotFiniteError(fault)
+
+    def check_total(self, leaf: Tensor, total: Tensor) -> None:
+        if self._asked & CHECK_NAN and (fault := finite.total_fault(leaf, total)):
+            raise finite.NotFiniteError(fault)
 
 
 def backward_watch(graph: Graph) -> BackwardWatch | None:

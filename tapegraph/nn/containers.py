@@ -67,3 +67,11 @@ class ModuleList(_Ordered):
 
     def __init__(self, modules: Iterable[Module] = ()) -> None:
         self.extend(modules)
+
+    def _call_it(self, name: str) -> None:
+        """A list is never called, so its members' scopes carry its name: "blocks.0 (Linear)"."""
+        super()._call_it(name)
+        before, self._prefix = self._prefix, f"{name}."
+        for key, member in self._own(Module):
+            if member._scope == f"{before}{key} ({type(member).__name__})":
+                member._call_it(self._prefix + key)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from tapegraph.engine.create import as_tensor, tensor
 from tapegraph.engine.errors import named
+from tapegraph.engine.labels import Visit
 from tapegraph.engine.state import local, no_grad
 from tapegraph.engine.tensor import Operand, Tensor
 from tapegraph.kernels import devices, dtypes
@@ -40,6 +41,7 @@ class Module:
 
     training = True
     _scope: str | None = None
+    _prefix = ""  # of its children's scopes, if it opens none itself
     _buffers: Mapping[str, bool] = {}  # name: whether it is in the state_dict
 
     if TYPE_CHECKING:
@@ -52,7 +54,7 @@ class Module:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         state = local.state
         before = state.scope
-        state.scope = (*before, self._scope or type(self).__name__)
+        state.scope = (*before, Visit(self._scope or type(self).__name__))
         try:
             return self.forward(*args, **kwargs)
         finally:
@@ -70,10 +72,13 @@ class Module:
         if name in self._buffers and value is not None:
             value = _owned(value)
         elif isinstance(value, Module) and value._scope is None:
-            value._scope = f"{name} ({type(value).__name__})"
+            value._call_it(self._prefix + name)
         elif isinstance(value, Parameter) and value.name is None:
             value.name = name
         super().__setattr__(name, value)
+
+    def _call_it(self, name: str) -> None:
+        self._scope = f"{name} ({type(self).__name__})"
 
     def add_module(self, name: str, module: Module | None) -> None:
         self._register(name, module, Module)

@@ -134,9 +134,14 @@ def _pairs(values: np.ndarray[Any, Any], ndim: int, what: str) -> np.ndarray[Any
 
 @op(higher_order=True)
 def _pad(
-    x: Tensor, pad_width: list[list[int]], mode: str = "constant", values: list[list[float]] | None = None
+    x: Tensor,
+    pad_width: list[list[int]],
+    mode: str = "constant",
+    constant_values: list[list[float]] | None = None,
 ) -> Result:
-    return _pad_by_copying(x, pad_width, mode) if mode != "constant" else _pad_with(x, pad_width, values)
+    if mode == "constant":
+        return _pad_with(x, pad_width, constant_values)
+    return _pad_by_copying(x, pad_width, mode)
 
 
 def _pad_by_copying(x: Tensor, widths: list[list[int]], mode: Any) -> Result:

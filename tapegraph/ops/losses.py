@@ -90,7 +90,7 @@ def cross_entropy(
                 given.data, classes, checks.integer(ignore_index, "ignore_index"), bounds.LABEL, dtypes.int64
             )
             labels = Tensor(devices.to_device(checked, logits.device))
-        labels.name = getattr(target, "_name", None) or "labels"
+        labels._name = getattr(target, "_name", None) or "labels"
         loss = _label_loss(wide, labels, weight, axis, reduction, label_smoothing)
     else:
         raise (ValueError if given.dtype in dtypes.INTEGERS else TypeError)(

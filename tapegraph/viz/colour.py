@@ -7,9 +7,11 @@ import numpy as np
 
 from tapegraph.engine import kept
 from tapegraph.engine.graph import Graph
+from tapegraph.engine.record import Record
 from tapegraph.engine.watch import PROFILE
 from tapegraph.viz import text, totals
 from tapegraph.viz.nodes import Node
+from tapegraph.viz.outline import Outline
 
 _TITLES = {"time": "time", "memory": "kept for backward", "gradient": "gradient norm"}
 _RAMP = np.array([(255, 252, 214), (254, 217, 118), (253, 160, 72), (244, 104, 82)])  # black reads on all
@@ -32,13 +34,13 @@ def require_measured(graph: Graph, color: str | None) -> None:
             )
 
 
-def paint(graph: Graph, nodes: list[Node], color: str) -> list[tuple[str | None, str]]:
+def paint(graph: Graph, outline: Outline, nodes: list[Node], color: str) -> list[tuple[str | None, str]]:
     """Give each node its fill and a line with its figure, and return the legend.
 
     Times and bytes are on a linear scale from 0, and norms on a logarithmic one.
     """
     mirrored = {node.beside for node in nodes}
-    values = {node: _figures(graph, node, color, node in mirrored) for node in nodes}
+    values = {node: _figures(graph, outline, node, color, node in mirrored) for node in nodes}
     known = [max(each) for each in values.values() if each and 0 < max(each) < math.inf]
     is_log = color == "gradient"
     formats: dict[str, Callable[[float], str]] = {"time": text.duration, "memory": text.size}
@@ -58,7 +60,7 @@ def paint(graph: Graph, nodes: list[Node], color: str) -> list[tuple[str | None,
     return [(None, f"{_TITLES[color]}:"), *swatches]
 
 
-def _figures(graph: Graph, node: Node, color: str, is_mirrored: bool) -> list[float]:
+def _figures(graph: Graph, outline: Outline, node: Node, color: str, is_mirrored: bool) -> list[float]:
     """A total, or the norm at each step that the node stands for."""
     figures: list[float | None]
     if node.part is None:
@@ -66,13 +68,22 @@ def _figures(graph: Graph, node: Node, color: str, is_mirrored: bool) -> list[fl
             float(graph._norms[key]) for key in node.keys if color == "gradient" and key in graph._norms
         ]
     elif color == "gradient":
-        figures = [graph.tape[span[-1]].gradient_norm for span in node.part.spans if not is_mirrored]
+        figures = (
+            []
+            if is_mirrored
+            else [_norm({record for record, _ in made}) for made in outline.results(node.part)]
+        )
     elif color == "memory":
         figures = [None if node.beside else totals.kept(node.records)]
     else:
         passes = [totals.forward] * (not node.beside) + [totals.backward] * (not is_mirrored)
         figures = [totals.add(total(node.records) for total in passes)]
     return [figure for figure in figures if figure is not None]
+
+
+def _norm(records: set[Record]) -> float | None:
+    norms = [norm for record in records if (norm := record.gradient_norm) is not None]
+    return math.hypot(*norms) if norms else None
 
 
 def _fill(share: float) -> str:

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
+from tapegraph.engine.labels import shared_visits
 from tapegraph.engine.record import Record
 
 # A MIX is a few kinds of step in no regular order. A STRETCH is any piece of the tape, shown as one node.
@@ -34,18 +35,19 @@ class Part:
 
 
 def nest(tape: list[Record], closed: set[tuple[str, ...]]) -> Part:
-    """The tree. Neighbouring records share a part for each scope that they share."""
+    """The tree. Each time that a scope was entered is a part."""
     levels: list[tuple[int, list[Part]]] = [(0, [])]  # where each open scope began, and what it holds
     scope: tuple[str, ...] = ()
     for i, now in enumerate([*(record.scope[:_DEEPEST] for record in tape), ()]):
-        while scope != now[: len(scope)]:
+        shared = len(now) if now is scope else shared_visits(scope, now)
+        while len(scope) > shared:
             start, children = levels.pop()
             part = Part(SCOPE, [range(start, i)], children, len(scope) - 1, is_closed=scope in closed)
             levels[-1][1].append(part)
             scope = scope[:-1]
-        if scope != now:
-            levels += [(i, []) for _ in now[len(scope) :]]
-            scope = now
+        if len(now) > shared:
+            levels += [(i, []) for _ in now[shared:]]
+        scope = now
         if i < len(tape):
             levels[-1][1].append(Part(OP, [range(i, i + 1)]))
     return Part(SCOPE, [range(len(tape))], levels[0][1])

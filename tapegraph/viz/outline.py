@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from tapegraph.engine.record import Record, abridged
 from tapegraph.viz.folding import LOOP, MIX, OP, SCOPE, STRETCH, Folder, Part, nest
-from tapegraph.viz.text import count_of, printable, varying
+from tapegraph.viz.text import Made, count_of, printable, varying
 
 _TOO_FEW, _STRETCHES = 6, 16
 
@@ -21,6 +21,7 @@ class Outline(NamedTuple):
     tape: list[Record]
     root: Part
     depth: float
+    last_uses: dict[int, int]  # by key, the number of the last record to take that tensor
     note: str = ""
 
     def is_node(self, part: Part) -> bool:
@@ -36,6 +37,19 @@ class Outline(NamedTuple):
     def size(self, most: int) -> int:
         """How many nodes it has, counted no further than one beyond `most`."""
         return len(list(itertools.islice((part for part, _ in self.walk() if self.is_node(part)), most + 1)))
+
+    def results(self, part: Part) -> list[list[Made]]:
+        """For each time that it occurs, the tensors that are used after it, or by no op at all."""
+        tape, last_uses = self.tape, self.last_uses
+        return [
+            [
+                (tape[i], y)
+                for i in span
+                for y in tape[i]._outputs
+                if last_uses.get(y[0], span.stop) >= span.stop
+            ]
+            for span in part.spans
+        ]
 
     def title(self, part: Part) -> str:
         firsts = [self.tape[span.start] for span in part.spans]
@@ -71,13 +85,14 @@ def outlines(
             f"expected depth to be None or a whole number from 0, got {depth!r}; collapse= takes names"
         )
     tree, levels = nest(tape, _scopes_named(tape, collapse)), math.inf if depth is None else depth
+    whole = Outline(tape, tree, levels, {each[0]: i for i, r in enumerate(tape) for each in r._inputs})
     if not fold:
-        yield Outline(tape, tree, levels)
+        yield whole
         return
-    outline = Outline(tape, Folder(tape, is_exact=True).fold(tree), levels)
+    outline = whole._replace(root=Folder(tape, is_exact=True).fold(tree))
     if outline.size(readable) <= readable:
         yield outline
-    outline = Outline(tape, Folder(tape, is_exact=False).fold(tree), levels)
+    outline = whole._replace(root=Folder(tape, is_exact=False).fold(tree))
     if depth is not None:
         yield outline
         return
@@ -92,11 +107,11 @@ def outlines(
     edges = sorted({len(tape) * i // _STRETCHES for i in range(_STRETCHES + 1)})
     pieces = [Part(STRETCH, [range(*pair)], is_closed=True) for pair in itertools.pairwise(edges)]
     note = "Too little repeats for this tape to be folded. tg.scope would give it structure."
-    yield Outline(tape, Part(SCOPE, tree.spans, pieces), math.inf, note)
+    yield whole._replace(root=Part(SCOPE, tree.spans, pieces), note=note)
 
 
 def _scopes_named(tape: list[Record], names: str | Iterable[str]) -> set[tuple[str, ...]]:
-    """A module's scope, "encoder (Block)", also answers to each half. Any scope answers to its path."""
+    """A module's scope, "encoder (Block)", also answers to each half, and to the name of its list."""
     wanted = [names] if isinstance(names, str) else list(names) if isinstance(names, Iterable) else [names]
     if not all(isinstance(name, str) for name in wanted):
         raise TypeError(f"expected collapse to be a scope's name or a list of them, got {names!r:.80}")
@@ -124,4 +139,6 @@ def _scopes_named(tape: list[Record], names: str | Iterable[str]) -> set[tuple[s
 
 def _aliases(scope: str) -> tuple[str, ...]:
     attribute, _, kind = scope.rpartition(" (")
-    return (scope, attribute, kind[:-1]) if attribute and kind.endswith(")") else (scope,)
+    if not (attribute and kind.endswith(")")):
+        return (scope,)
+    return (scope, kind[:-1], *itertools.accumulate(attribute.split("."), "{}.{}".format))

@@ -3,9 +3,10 @@
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 
-from tapegraph.engine.backward import PASS, leading_to
+from tapegraph.engine.backward import leading_to
 from tapegraph.engine.graph import Graph
 from tapegraph.engine.kept import parameters_of
+from tapegraph.engine.labels import Pass
 from tapegraph.engine.record import Input, Record
 from tapegraph.viz import colour, text, totals
 from tapegraph.viz.folding import LOOP, MIX, OP, SCOPE, Part
@@ -43,7 +44,7 @@ def compose(
         raise ValueError(f"the picture's edges would cross more than {MOST_CROSSED:,} rows. {_REMEDY}")
     picture.label()
     if color is not None:
-        picture.legend[0] = colour.paint(graph, picture.nodes, color)
+        picture.legend[0] = colour.paint(graph, outline, picture.nodes, color)
     return picture
 
 
@@ -69,7 +70,11 @@ class Picture:
         self._passes: set[int] = set()  # where each recorded backward pass begins
         self.passes: dict[Part, Node] = {}  # each one's box, and the node before it
         for part, around in outline.walk():
-            if part.kind is SCOPE and self.nodes and outline.title(part).startswith(PASS):
+            if (
+                part.kind is SCOPE
+                and self.nodes
+                and type(graph.tape[part.spans[0][0]].scope[part.level]) is Pass
+            ):
                 self._passes.update(span.start for span in part.spans)
                 self.passes[part] = self.nodes[-1]
             if outline.is_node(part):
@@ -165,18 +170,18 @@ class Picture:
 
     def _label_step(self, node: Node, part: Part) -> None:
         graph, title = self.graph, self.outline.title(part)
-        lasts = [graph.tape[span[-1]] for span in part.spans]
-        node.lines = [text.named(title, lasts, graph._names)]
+        results = self.outline.results(part)
+        node.lines = [text.named(title, results, graph._names)]
         if part.kind is OP:
             node.lines += _wrapped(text.settings(node.records))
         else:
             held = totals.parameters(node.records, self._parameters)
             is_one = len(node.records) == len(part.spans)
-            ops = text.printable(lasts[0].op) if is_one else text.count_of(len(node.records), "op")
+            ops = text.printable(node.records[0].op) if is_one else text.count_of(len(node.records), "op")
             node.lines.append(f"{ops}, {text.count_of(held, 'parameter')}" if held else ops)
             if [each.kind for each in part.children] == [LOOP]:
                 node.lines.append(self.outline.title(part.children[0]))
-        node.lines += text.results(lasts)
+        node.lines += text.results(results)
         if any(box.kind is MIX for box in node.around):
             node.lines.append(f"{len(part.spans):,} times")
         node.has_fault = any(_has_fault(record) for record in node.records)
@@ -185,18 +190,20 @@ class Picture:
     def _label_entering(self, node: Node, entering: _Entering) -> None:
         graph, tensors = self.graph, entering.tensors
         names = [name for key, each in tensors.items() if (name := graph._names.get(key, each[4]))]
-        origins = [graph._origins[key] for key in tensors if key in graph._origins]
         node.keys, node.names = list(tensors), list(map(text.printable, set(names)))
-        node.lines = [text.varying(names or origins) or node.role]
+        node.lines = [text.varying(names) or node.role]
         node.lines.append(text.shapes(each[1:3] for each in tensors.values()))
         loops = [i for i, box in enumerate(node.around) if box.kind in (LOOP, MIX)]
         if len(tensors) > 1:
             node.lines.append(text.count_of(len(tensors), "tensor"))
-        elif node.role is PARAMETER:
-            node.lines += ["shared"] * bool(loops)
-        elif not any(box in self.passes for box in node.around):
+        elif node.role is PARAMETER and loops:
+            if any(each[0] in tensors for record in entering.user.records[1:] for each in record._inputs):
+                node.lines.append("shared")
+            else:  # a starting value
+                node.around = node.around[: loops[0]]
+        elif node.role is INPUT and not any(box in self.passes for box in node.around):
             # The model's inputs stand outside it, and any other outside its loop.
-            is_the_models = names or origins or entering.user.number == 0
+            is_the_models = names or entering.user.number == 0
             node.around = () if is_the_models else node.around[: loops[0] if loops else None]
 
 

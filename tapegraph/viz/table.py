@@ -12,9 +12,7 @@ from tapegraph.viz.folding import OP, SCOPE
 from tapegraph.viz.outline import Outline, outlines, without_collection
 
 _READABLE = 150  # rows of ops
-_Row = tuple[
-    str, list[Record], list[Record], str
-]  # its title, its records, those that give its result, a line
+_Row = tuple[str, list[Record], list[list[text.Made]], str]  # its title, records, results and line
 
 
 class Table(str):
@@ -43,9 +41,9 @@ def summary(graph: Graph, by: str, depth: int | None, collapse: str | Iterable[s
         [by, "result", "ops", "parameters", "kept", *["forward", "backward", "share"] * bool(is_profiled)]
     ]
     cells[0].append("line" * (by == "scope"))
-    for title, records, lasts, line in [*rows, ("total", tape, [], "")]:
+    for title, records, results, line in [*rows, ("total", tape, [], "")]:
         held, count = totals.kept(records), totals.parameters(records, parameters)
-        row = [title, ", ".join(text.results(lasts) if lasts else []), f"{len(records):,}"]
+        row = [title, ", ".join(text.results(results) if results else []), f"{len(records):,}"]
         row += [f"{count:,}" * bool(count), "-" if held is None else text.size(held)]
         if is_profiled:
             times = totals.forward(records), totals.backward(records)
@@ -60,16 +58,16 @@ def summary(graph: Graph, by: str, depth: int | None, collapse: str | Iterable[s
 def _by_scope(graph: Graph, outline: Outline) -> list[_Row]:
     rows: list[_Row] = []
     for part, around in outline.walk():
-        records, lasts = part.records(graph.tape), [graph.tape[span[-1]] for span in part.spans]
+        records = part.records(graph.tape)
         title, line = outline.title(part), ""
-        lasts = lasts if part.kind in (OP, SCOPE) else []
+        results = outline.results(part) if part.kind in (OP, SCOPE) else []
         if part.kind is OP:
-            title = text.named(title, lasts, graph._names)
+            title = text.named(title, results, graph._names)
             line = text.printable(records[0]._place)
             if around and around[-1].kind is SCOPE and len(around[-1].children) == 1:
-                rows[-1] = (f"{rows[-1][0]}: {title}", records, lasts, line)  # a scope and its only op
+                rows[-1] = (f"{rows[-1][0]}: {title}", records, results, line)  # a scope and its only op
                 continue
-        rows.append(("  " * len(around) + title, records, lasts, line))
+        rows.append(("  " * len(around) + title, records, results, line))
     return rows
 
 
@@ -79,7 +77,10 @@ def _by_op(tape: list[Record]) -> list[_Row]:
     for record in tape:
         groups.setdefault(record.op, []).append(record)
     ranked = sorted(groups.items(), key=lambda group: -_seconds(group[1]))
-    return [(text.printable(op), records, records, "") for op, records in ranked]
+    return [
+        (text.printable(op), records, [[(r, y) for y in r._outputs] for r in records], "")
+        for op, records in ranked
+    ]
 
 
 def _seconds(records: list[Record]) -> float:

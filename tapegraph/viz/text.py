@@ -1,12 +1,14 @@
 """The words that pictures and tables share."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeAlias
 
-from tapegraph.engine.record import Record, abridged, describe
+from tapegraph.engine.record import Output, Record, describe
 from tapegraph.engine.settings import as_text, by_name
 from tapegraph.kernels.devices import Shape
 from tapegraph.kernels.dtypes import DType
+
+Made: TypeAlias = tuple[Record, Output]
 
 _LONGEST, _SAMPLED = 200, 200
 
@@ -42,23 +44,26 @@ def shapes(tensors: Iterable[tuple[Shape, DType]]) -> str:
     )
 
 
-def results(records: list[Record]) -> list[str]:
-    """The shapes of what they give, output by output."""
-    count = max(len(record._outputs) for record in records)
-    first = [shapes(r._outputs[i][1:] for r in records if i < len(r._outputs)) for i in range(min(count, 3))]
-    return abridged(first + [""] * (count - 3), 3)
+def results(occurrences: list[list[Made]]) -> list[str]:
+    """Their shapes, result by result, or all together if there are many."""
+    count = max(map(len, occurrences))
+    if count > 3:
+        return [shapes(y[1:] for made in occurrences for _, y in made), count_of(count, "tensor")]
+    return [shapes(made[i][1][1:] for made in occurrences if i < len(made)) for i in range(count)]
 
 
-def named(title: str, records: list[Record], names: dict[int, str | None]) -> str:
-    """`title`, after the user's names for what the records give."""
-    given = [name for record in records for key, _, _ in record._outputs if (name := names.get(key))]
+def named(title: str, occurrences: list[list[Made]], names: dict[int, str | None]) -> str:
+    """`title`, after the user's names for the results."""
+    given = [name for made in occurrences for _, y in made if (name := names.get(y[0]))] if names else []
     return f"{varying(given)} = {title}" if given else title
 
 
 def settings(records: list[Record]) -> list[str]:
     """Those that any of them sets. A number that varies shows its range."""
     distinct = list({repr(record._settings): record for record in records}.values())
-    sample = distinct[:_SAMPLED] + distinct[_SAMPLED:][-1:]
+    sample = (
+        distinct if len(distinct) <= _SAMPLED else [*distinct[:_SAMPLED], *_extremes(distinct), distinct[-1]]
+    )
     complete = [by_name(r._settings or ([], {}), r._definition.signature, with_defaults=True) for r in sample]
     texts = []
     for name in dict.fromkeys(name for record in sample for name in record.settings):
@@ -69,6 +74,17 @@ def settings(records: list[Record]) -> list[str]:
         prefix = f"{name}=" * shown[0].startswith(f"{name}=")
         texts.append(printable(prefix) + varying(each.removeprefix(prefix) for each in shown))
     return texts
+
+
+def _extremes(records: list[Record]) -> list[Record]:
+    """Those with the least and the greatest number in each argument."""
+    numbers: dict[object, list[tuple[float, int]]] = {}
+    for i, record in enumerate(records):
+        by_position, keywords = record._settings or ([], {})
+        for place, value in (*enumerate(by_position), *keywords.items()):
+            if type(value) in (int, float):
+                numbers.setdefault(place, []).append((value, i))
+    return [records[pick(each)[1]] for each in numbers.values() for pick in (min, max)]
 
 
 def count_of(count: int, noun: str) -> str:

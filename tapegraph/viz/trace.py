@@ -5,6 +5,7 @@ import os
 from typing import Any
 
 from tapegraph.engine.graph import Graph
+from tapegraph.engine.labels import shared_visits
 from tapegraph.engine.record import Record, describe
 from tapegraph.engine.settings import as_text
 from tapegraph.engine.watch import PROFILE
@@ -43,7 +44,7 @@ def _events(track: list[_Slice], origin: float) -> list[dict[str, Any]]:
 
     def leave_for(path: tuple[str, ...]) -> tuple[str, ...]:
         kept = inside
-        while kept != path[: len(kept)]:
+        while len(kept) > shared_visits(kept, path):
             add("E", kept[-1])
             kept = kept[:-1]
         return kept
