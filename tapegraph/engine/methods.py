@@ -153,6 +153,7 @@ class ArrayMethods:
     def __invert__(self) -> Tensor:
         return tg.invert(self)
 
+    # For speed, ops/arithmetic.py replaces +, -, * and / on Tensor with the ops that they call.
     def __add__(self, other: Operand) -> Tensor:
         return tg.add(self, other)
 

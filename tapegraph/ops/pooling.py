@@ -216,14 +216,16 @@ def _from_winners(x: Tensor, winners: Tensor, windows: Windows) -> Result:
     )
 
 
+def _divisor(like: Tensor, windows: Windows, counts_padding: bool, override: int | None) -> kernels.Divisor:
+    return (
+        float(override) if override else kernels.divisor_of(windows, counts_padding, like.dtype, like.device)
+    )
+
+
 def _average(
     x: Tensor, windows: Windows, count_include_pad: bool = True, divisor_override: int | None = None
 ) -> Result:
-    divisor = (
-        float(divisor_override)
-        if divisor_override
-        else kernels.divisor_of(windows, count_include_pad, x.dtype, x.device)
-    )
+    divisor = _divisor(x, windows, count_include_pad, divisor_override)
     return Tensor(kernels.average(x.data, windows, divisor)), lambda gy: _spread(
         gy, windows, count_include_pad, divisor_override
     )
@@ -233,11 +235,7 @@ def _average(
 def _spread(
     y: Tensor, windows: Windows, count_include_pad: bool = True, divisor_override: int | None = None
 ) -> Result:
-    divisor = (
-        float(divisor_override)
-        if divisor_override
-        else kernels.divisor_of(windows, count_include_pad, y.dtype, y.device)
-    )
+    divisor = _divisor(y, windows, count_include_pad, divisor_override)
     x = Tensor(kernels.spread(y.data, windows, divisor))
     return x, lambda gx: _recorded_as("average", _average)(gx, windows, count_include_pad, divisor_override)
 
