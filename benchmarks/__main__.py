@@ -2,10 +2,10 @@ import argparse
 import contextlib
 
 import tapegraph as tg
-from benchmarks import msd, small, spatial
+from benchmarks import msd, small, spatial, training
 from benchmarks.harness import COMPILED, FLOOR, OURS, describe_machine, measure
 
-WORKLOADS = {workload.name: workload for workload in small.WORKLOADS + spatial.WORKLOADS + msd.WORKLOADS}
+WORKLOADS = {each.name: each for family in (small, spatial, msd, training) for each in family.WORKLOADS}
 
 
 def main() -> None:
