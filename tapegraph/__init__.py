@@ -1,12 +1,13 @@
 """Gradients for NumPy and CuPy code and for your own CUDA kernels, on a tape that you can look at.
 
-The names in `__all__`, here and in `nn`, `optim` and `testing`, are public. Other modules are not.
+The names in `__all__` are public, here and in the modules that it lists. Other modules are not.
 """
 
 from tapegraph import engine as engine
 from tapegraph import nn, optim, testing
 from tapegraph import ops as ops
 from tapegraph import viz as viz
+from tapegraph.engine.checkpoint import checkpoint
 from tapegraph.engine.create import asarray, from_dlpack, tensor
 from tapegraph.engine.graph import Graph
 from tapegraph.engine.op import op
@@ -16,7 +17,27 @@ from tapegraph.engine.transforms import grad, value_and_grad, vjp
 from tapegraph.kernels.devices import get_default_device, set_default_device
 from tapegraph.kernels.launcher import Kernel
 from tapegraph.kernels.random import get_rng_state, manual_seed, set_rng_state
-from tapegraph.ops.activations import log_softmax, relu, softmax
+from tapegraph.ops.activations import (
+    celu,
+    elu,
+    gelu,
+    glu,
+    hardsigmoid,
+    hardswish,
+    hardtanh,
+    leaky_relu,
+    log_softmax,
+    logsigmoid,
+    mish,
+    prelu,
+    relu,
+    relu6,
+    selu,
+    silu,
+    softmax,
+    softplus,
+    softsign,
+)
 from tapegraph.ops.arithmetic import (
     abs,
     add,
@@ -31,6 +52,9 @@ from tapegraph.ops.arithmetic import (
     square,
     subtract,
 )
+from tapegraph.ops.attention import rotary_embedding, scaled_dot_product_attention
+from tapegraph.ops.class_losses import cross_entropy, nll_loss
+from tapegraph.ops.clipping import clip_grad_norm_, clip_grad_value_
 from tapegraph.ops.compare import (
     bitwise_and,
     bitwise_or,
@@ -54,7 +78,7 @@ from tapegraph.ops.compare import (
     not_equal,
     where,
 )
-from tapegraph.ops.conv import conv2d
+from tapegraph.ops.conv import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
 from tapegraph.ops.creation import (
     arange,
     empty,
@@ -68,7 +92,9 @@ from tapegraph.ops.creation import (
     zeros,
     zeros_like,
 )
+from tapegraph.ops.einsum import einsum
 from tapegraph.ops.fractional import fractional_max_pool2d, fractional_max_pool3d
+from tapegraph.ops.gathering import embedding, scatter_add, take_along_axis
 from tapegraph.ops.joining import concatenate, pad, split, stack
 from tapegraph.ops.labelled import Segments
 from tapegraph.ops.layout import (
@@ -90,8 +116,15 @@ from tapegraph.ops.layout import (
     transpose_batch,
     view,
 )
-from tapegraph.ops.linalg import dot, linear, matmul
-from tapegraph.ops.losses import cross_entropy, mse_loss
+from tapegraph.ops.linalg import dot, linear, matmul, tril, triu
+from tapegraph.ops.losses import (
+    binary_cross_entropy,
+    binary_cross_entropy_with_logits,
+    huber_loss,
+    l1_loss,
+    mse_loss,
+    smooth_l1_loss,
+)
 from tapegraph.ops.masks import mask_split
 from tapegraph.ops.maths import (
     arccos,
@@ -123,6 +156,14 @@ from tapegraph.ops.maths import (
     tan,
     tanh,
 )
+from tapegraph.ops.normalisation import batch_norm, group_norm, instance_norm, layer_norm, rms_norm
+from tapegraph.ops.packing import (
+    PackedSequence,
+    pack_padded_sequence,
+    pack_sequence,
+    pad_packed_sequence,
+    pad_sequence,
+)
 from tapegraph.ops.pooling import (
     adaptive_avg_pool1d,
     adaptive_avg_pool2d,
@@ -140,7 +181,7 @@ from tapegraph.ops.pooling import (
     max_unpool2d,
     max_unpool3d,
 )
-from tapegraph.ops.random import dropout, rand, randint, randn, randperm
+from tapegraph.ops.random import dropout, dropout1d, dropout2d, dropout3d, rand, randint, randn, randperm
 from tapegraph.ops.reductions import (
     all,
     any,
@@ -156,7 +197,9 @@ from tapegraph.ops.reductions import (
     sum,
     var,
 )
+from tapegraph.ops.resizing import interpolate
 from tapegraph.ops.segments import segment_moments, segment_pool, segment_unpool
+from tapegraph.ops.sorting import argsort, sort, topk
 from tapegraph.saving import load, save
 
 __version__ = "0.1.0"
@@ -164,6 +207,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Graph",
     "Kernel",
+    "PackedSequence",
     "Segments",
     "Tensor",
     "abs",
@@ -186,20 +230,33 @@ __all__ = [
     "arctanh",
     "argmax",
     "argmin",
+    "argsort",
     "as_contiguous",
     "asarray",
     "astype",
     "avg_pool1d",
     "avg_pool2d",
     "avg_pool3d",
+    "batch_norm",
+    "binary_cross_entropy",
+    "binary_cross_entropy_with_logits",
     "bitwise_and",
     "bitwise_or",
     "bitwise_xor",
     "broadcast_to",
     "ceil",
+    "celu",
+    "checkpoint",
     "clip",
+    "clip_grad_norm_",
+    "clip_grad_value_",
     "concatenate",
+    "conv1d",
     "conv2d",
+    "conv3d",
+    "conv_transpose1d",
+    "conv_transpose2d",
+    "conv_transpose3d",
     "copy",
     "cos",
     "cosh",
@@ -208,6 +265,12 @@ __all__ = [
     "divide",
     "dot",
     "dropout",
+    "dropout1d",
+    "dropout2d",
+    "dropout3d",
+    "einsum",
+    "elu",
+    "embedding",
     "empty",
     "empty_like",
     "equal",
@@ -226,16 +289,28 @@ __all__ = [
     "from_dlpack",
     "full",
     "full_like",
+    "gelu",
     "get_default_device",
     "get_rng_state",
+    "glu",
     "grad",
     "greater",
     "greater_equal",
+    "group_norm",
+    "hardsigmoid",
+    "hardswish",
+    "hardtanh",
+    "huber_loss",
     "hypot",
+    "instance_norm",
+    "interpolate",
     "invert",
     "isfinite",
     "isinf",
     "isnan",
+    "l1_loss",
+    "layer_norm",
+    "leaky_relu",
     "less",
     "less_equal",
     "linear",
@@ -251,6 +326,7 @@ __all__ = [
     "logical_not",
     "logical_or",
     "logical_xor",
+    "logsigmoid",
     "logsumexp",
     "manual_seed",
     "mask_split",
@@ -266,10 +342,12 @@ __all__ = [
     "mean",
     "min",
     "minimum",
+    "mish",
     "moveaxis",
     "mse_loss",
     "multiply",
     "negative",
+    "nll_loss",
     "nn",
     "no_grad",
     "not_equal",
@@ -277,9 +355,14 @@ __all__ = [
     "ones_like",
     "op",
     "optim",
+    "pack_padded_sequence",
+    "pack_sequence",
     "pad",
+    "pad_packed_sequence",
+    "pad_sequence",
     "permute",
     "power",
+    "prelu",
     "prod",
     "rand",
     "randint",
@@ -288,21 +371,32 @@ __all__ = [
     "ravel",
     "reciprocal",
     "relu",
+    "relu6",
     "remainder",
     "reshape",
+    "rms_norm",
+    "rotary_embedding",
     "round",
     "save",
+    "scaled_dot_product_attention",
+    "scatter_add",
     "scope",
     "segment_moments",
     "segment_pool",
     "segment_unpool",
+    "selu",
     "set_default_device",
     "set_rng_state",
     "sigmoid",
     "sign",
+    "silu",
     "sin",
     "sinh",
+    "smooth_l1_loss",
     "softmax",
+    "softplus",
+    "softsign",
+    "sort",
     "split",
     "sqrt",
     "square",
@@ -312,13 +406,17 @@ __all__ = [
     "subtract",
     "sum",
     "swapaxes",
+    "take_along_axis",
     "tan",
     "tanh",
     "tensor",
     "testing",
     "to",
+    "topk",
     "transpose",
     "transpose_batch",
+    "tril",
+    "triu",
     "value_and_grad",
     "var",
     "view",
@@ -326,4 +424,4 @@ __all__ = [
     "where",
     "zeros",
     "zeros_like",
-]  # fmt: skip
+]

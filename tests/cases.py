@@ -193,3 +193,98 @@ call("cross_entropy", (2, 3, 2), target=[[0, 2], [1, 1]], ignore_index=2)
 call("cross_entropy", (3, 3), target=[2, 0, -100], weight=[0.5, 1, 2])
 call("cross_entropy", (2, 3, 2), target=[[0, 2], [-100, 1]], weight=[0.5, 1, 2], label_smoothing=0.25)
 call("cross_entropy", (2, 3), (2, 3), within=(0, 1), weight=[0.5, 1, 2], label_smoothing=0.25)
+for reduction in ["mean", "none"]:
+    call("l1_loss", MATRIX, MATRIX, reduction=reduction)
+    call("nll_loss", (2, 3, 2), target=[[0, 2], [-100, 1]], weight=[0.5, 1, 2], reduction=reduction)
+    call("binary_cross_entropy_with_logits", MATRIX, MATRIX, reduction=reduction)
+call("nll_loss", (4, 3), target=[2, -100, 0, 2])
+call("huber_loss", (3, 4), (3, 4), delta=0.7)
+call("smooth_l1_loss", (3, 4), (3, 4), beta=1.3, reduction="sum")
+call("binary_cross_entropy", MATRIX, MATRIX, (3,), within=(0.2, 0.8))
+case(
+    "binary_cross_entropy_with_logits-weights",
+    lambda m, x, t, w, p: m.binary_cross_entropy_with_logits(x, t, w, pos_weight=p),
+    *(MATRIX, MATRIX, (2, 1), (3,)),
+)
+
+for name in [
+    "leaky_relu",
+    "elu",
+    "selu",
+    "gelu",
+    "silu",
+    "softplus",
+    "logsigmoid",
+    "mish",
+    "softsign",
+    "hardtanh",
+]:
+    call(name, (3, 4))
+for name in ["relu6", "hardsigmoid", "hardswish"]:
+    case(name, lambda m, x, name=name: getattr(m, name)(x * 4), CUBE)
+call("gelu", (3, 4), approximate="tanh")
+call("celu", (3, 4), alpha=0.5)
+call("softplus", (3, 4), beta=2, threshold=2)
+call("glu", CUBE, axis=0)
+call("prelu", CUBE, (3,))
+call("prelu", (5,), (1,))
+
+call("conv1d", (2, 2, 6), (4, 1, 3), (4,), stride=2, padding=1, groups=2)
+call("conv3d", (1, 2, 3, 3, 2), (2, 2, 2, 2, 1), (2,), padding=(1, 0, 0), dilation=(1, 2, 1))
+call("conv_transpose1d", (2, 2, 3), (2, 2, 3), (2,), stride=2, padding=1, output_padding=1)
+call("conv_transpose1d", (1, 2, 2), (2, 1, 2), dilation=3, output_padding=2)
+call("conv_transpose2d", (1, 4, 2, 3), (4, 1, 2, 2), (2,), stride=(3, 1), groups=2, dilation=(1, 2))
+call("conv_transpose3d", (1, 1, 2, 1, 2), (1, 2, 2, 3, 1), (2,), stride=2, padding=(0, 1, 0))
+call("interpolate", (1, 2, 3, 4), size=(7, 2))
+call("interpolate", (2, 1, 3), size=(8,), mode="linear")
+call("interpolate", (1, 2, 3, 5), size=(4, 3), mode="bilinear", align_corners=True)
+call("interpolate", (1, 1, 2, 3, 4), size=(3, 3, 2), mode="trilinear")
+
+call("layer_norm", (3, 5), normalized_shape=(5,))
+call("group_norm", (2, 4, 3), num_groups=2, eps=0.1)
+case("layer_norm-affine", lambda m, x, w, b: m.layer_norm(x, (3, 4), w, b), CUBE, (3, 4), (3, 4))
+case("rms_norm", lambda m, x, w: m.rms_norm(x, (4,), w, 0.01), CUBE, (4,))
+case("group_norm-affine", lambda m, x, w, b: m.group_norm(x, 2, w, b), (2, 4, 3), (4,), (4,))
+case("instance_norm", lambda m, x, w, b: m.instance_norm(x, weight=w, bias=b), (2, 2, 2, 3), (2,), (2,))
+case("batch_norm", lambda m, x, w, b: m.batch_norm(x, None, None, w, b, True), CUBE, (3,), (3,))
+case(
+    "batch_norm-running", lambda m, x, w, b: m.batch_norm(x, [1, 0, -1], [4, 1, 2], w, b), MATRIX, (3,), (3,)
+)
+
+ATTENTION = "scaled_dot_product_attention"
+call(ATTENTION, (2, 2, 3), (2, 3, 3), (2, 3, 2), (2, 3))
+call(ATTENTION, (2, 2, 2), (3, 2), (3, 1), attn_mask=MASK.tolist(), scale=0.5)
+call(ATTENTION, (4, 2, 2), (2, 3, 2), (1, 3, 2), is_causal=True, enable_gqa=True)
+call("rotary_embedding", (2, 3, 4), base=4)
+call("rotary_embedding", (2, 2, 2, 5), positions=[[3, 4], [0, 90]], interleaved=True, rotary_size=4)
+case("embedding", lambda m, w: m.embedding([[2, 0], [2, 2]], w), (4, 3))
+
+call("take_along_axis", CUBE, indices=[[[3], [0], [-1]]], axis=2)
+call("take_along_axis", MATRIX, indices=[[1, 1, 0], [1, 0, 0], [1, 1, 1]], axis=0)
+case("scatter_add", lambda m, x, src: m.scatter_add(x, 1, [[2, 0, 2, 2]], src), MATRIX, (2, 5))
+call("sort", CUBE, axis=1)
+call("sort", MATRIX, axis=None, descending=True)
+case("topk", lambda m, x: m.topk(x, 2)[0], (2, 9))
+case("topk-smallest", lambda m, x: m.topk(x, 2, 1, largest=False)[0], CUBE)
+call("tril", CUBE, k=1)
+call("triu", (3,))
+for subscripts, *shapes in [
+    ("ij,jk", (2, 3), (3, 2)),
+    ("bij,bkj->kbi", (2, 2, 3), (2, 1, 3)),
+    ("i,j", (2,), (3,)),
+    ("ii", (3, 3)),
+    ("iji->j", (2, 3, 2)),
+    ("ij,k->", (2, 3), (2,)),
+    ("...j,...j->...", (2, 1, 3), (2, 3)),
+    ("i,ij,jk,->k", (2,), (2, 3), (3, 2), ()),
+]:
+    case(f"einsum-{subscripts}", lambda m, *xs, s=subscripts: m.einsum(s, *xs), *shapes)
+
+case("pad_sequence", lambda m, a, b: m.pad_sequence([a, b], True, 0.5, "left"), (1, 2), (3, 2))
+case("pack_sequence", lambda m, a, b: m.pack_sequence([a, b])[0], (1, 2), (3, 2))
+case("pack_padded_sequence", lambda m, x: m.pack_padded_sequence(x, [1, 3, 2])[0], (4, 3, 2))
+case(
+    "pad_packed_sequence",
+    lambda m, *xs: tg.pad_packed_sequence(tg.pack_sequence(xs))[0] if m is tg else m.pad_sequence(xs),
+    *((2, 2), (1, 2), (3, 2)),
+)

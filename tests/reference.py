@@ -1,24 +1,23 @@
-"""What the ops should give, in NumPy, SciPy and plain loops. Other names are pooling's or NumPy's."""
+"""What the ops should give, in NumPy, SciPy and plain loops. Other names are its neighbours' or NumPy's."""
 
 import functools
-import itertools
 
 import numpy as np
 from scipy import special
 
-from tests import reference_pooling
+from tests import reference_layers, reference_pooling
 
 erf, sigmoid, logsumexp = special.erf, special.expit, special.logsumexp
 
 
 def __getattr__(name):
-    if name[-2:] in ("1d", "2d", "3d"):
-        return functools.partial(getattr(reference_pooling, name[:-2]), int(name[-2]))
-    return getattr(reference_pooling if name.startswith(("segment_", "mask_split")) else np, name)
-
-
-def _pair(value):
-    return (value, value) if isinstance(value, int) else value
+    is_form = name[-2:] in ("1d", "2d", "3d")
+    for module in reference_layers, reference_pooling:
+        if is_form and hasattr(module, name[:-2]):
+            return functools.partial(getattr(module, name[:-2]), int(name[-2]))
+        if getattr(getattr(module, name, None), "__module__", None) == module.__name__:
+            return getattr(module, name)
+    return getattr(np, name)
 
 
 def relu(x):
@@ -73,27 +72,6 @@ def linear(x, weight, bias=0):
     return np.einsum("...i,oi->...o", x, weight) + bias
 
 
-def conv2d(x, weight, bias=None, stride=1, padding=0, dilation=1, groups=1):
-    if x.ndim == 3:
-        return conv2d(x[None], weight, bias, stride, padding, dilation, groups)[0]
-    (sy, sx), (dy, dx) = _pair(stride), _pair(dilation)
-    outputs, channels, height, width = weight.shape
-    spans = dy * (height - 1), dx * (width - 1)
-    sides = [(n // 2, n - n // 2) for n in spans] if padding == "same" else [(n, n) for n in _pair(padding)]
-    x = np.pad(x, [(0, 0), (0, 0), *sides])
-    rows, columns = range(0, x.shape[2] - spans[0], sy), range(0, x.shape[3] - spans[1], sx)
-    y = np.zeros((len(x), outputs, len(rows), len(columns)))
-    for o, (i, top), (j, left) in itertools.product(range(outputs), enumerate(rows), enumerate(columns)):
-        first = o // (outputs // groups) * channels
-        patch = x[:, first : first + channels, top : top + spans[0] + 1 : dy, left : left + spans[1] + 1 : dx]
-        y[:, o, i, j] = (patch * weight[o]).sum(axis=(1, 2, 3)) + (0 if bias is None else bias[o])
-    return y
-
-
-def mse_loss(x, target, reduction="mean"):
-    return {"mean": np.mean, "sum": np.sum, "none": np.asarray}[reduction]((x - target) ** 2)
-
-
 def cross_entropy(logits, target, weight=None, ignore_index=-100, reduction="mean", label_smoothing=0.0):
     axis = int(logits.ndim > 1)
     log_p, target = np.moveaxis(special.log_softmax(logits, axis), axis, -1), np.asarray(target)
@@ -111,3 +89,39 @@ def cross_entropy(logits, target, weight=None, ignore_index=-100, reduction="mea
             weight * (shares * (1 - label_smoothing) + label_smoothing / classes) * log_p[place]
         )
     return {"mean": losses.sum() / count, "sum": losses.sum(), "none": losses}[reduction]
+
+
+def scatter_add(x, axis, index, src):
+    y, index = x.copy(), np.asarray(index)
+    for place in np.ndindex(index.shape):
+        y[(*place[:axis], index[place], *place[axis + 1 :])] += src[place]
+    return y
+
+
+def take_along_axis(x, indices, axis):
+    return np.take_along_axis(x, np.asarray(indices), axis)
+
+
+def sort(x, axis=-1, descending=False):
+    return -np.sort(-x, axis) if descending else np.sort(x, axis)
+
+
+def topk(x, k, axis=-1, largest=True):
+    return [sort(x, axis, largest).take(range(k), axis)]
+
+
+def pad_sequence(sequences, batch_first=False, padding_value=0, padding_side="right"):
+    longest, order = max(map(len, sequences)), 1 if padding_side == "right" else -1
+    padded = [
+        np.pad(x, [(0, longest - len(x))[::order], (0, 0)], constant_values=padding_value) for x in sequences
+    ]
+    return np.stack(padded, 0 if batch_first else 1)
+
+
+def pack_sequence(sequences):
+    longest_first = sorted(sequences, key=len, reverse=True)
+    return [np.stack([x[t] for t in range(len(longest_first[0])) for x in longest_first if t < len(x)])]
+
+
+def pack_padded_sequence(x, lengths):
+    return pack_sequence([x[:n, i] for i, n in enumerate(lengths)])

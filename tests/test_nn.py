@@ -91,10 +91,10 @@ def test_state_dict_is_a_snapshot_and_loads_in_place():
 def test_a_failed_load_changes_nothing():
     net, state = Net(), Net().state_dict()
     before = values(net)
-    with pytest.raises(ValueError, match=r"shape \(1, 3\) for 'heads.0.weight', got \(3,\)"):
+    with pytest.raises(ValueError, match=r"'heads.0.weight': expected shape \(1, 3\), got \(3,\)"):
         net.load_state_dict({**state, "heads.0.weight": tg.ones(3)})
     state["extra"] = state.pop("gain")
-    with pytest.raises(RuntimeError, match=r"missing keys \['gain'\] and unexpected keys \['extra'\]"):
+    with pytest.raises(RuntimeError, match=r"missing keys \['gain'\]\s+unexpected keys \['extra'\]"):
         net.load_state_dict(state)
     assert values(net) == before
     assert net.load_state_dict(state, strict=False) == (["gain"], ["extra"]) and values(net) != before

@@ -111,5 +111,9 @@ def test_the_table_covers_every_differentiable_function():
         "argmin",
         "astype",
         "to",
+        "argsort",
+        "clip_grad_norm_",
+        "clip_grad_value_",
+        "PackedSequence",
         "Segments",
     }

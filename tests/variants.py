@@ -87,6 +87,8 @@ _ARGUMENTS = {
         "winner_places": instances(TAPS, GEOMETRY, INDEX),
     },
     "random.cu": {"uniform": instances(WIDE, ["false", "true"])},
+    "recurrent.cu": {name: instances(WIDE, BOOLS, INDEX) for name in ("step", "step_back")},
+    "resample.cu": {"resample": instances(WIDE, INDEX)},
     "reduce.cu": {
         "reduce": [
             *instances(FLOATS, ["float"], Turns("012"), INDEX),

@@ -9,7 +9,7 @@ from tapegraph.engine.arguments import position_of
 from tapegraph.engine.create import as_tensor
 from tapegraph.engine.labels import Pass, Visit
 from tapegraph.engine.op import Result, op
-from tapegraph.engine.record import Input, Output, Record
+from tapegraph.engine.record import Deferred, Input, Output, Record
 from tapegraph.engine.state import local, recording_on
 from tapegraph.engine.tensor import Tensor
 from tapegraph.engine.watch import BackwardWatch
@@ -141,6 +141,8 @@ def _require_unwritten(record: Record) -> None:
 def _run(record: Record, inputs: Sequence[Input], incoming: list[Tensor | None]) -> list[tuple[int, Tensor]]:
     """The gradient of each needed input, by key, fitted to that input."""
     backward: Any = record.backward
+    while type(backward) is Deferred:
+        backward = backward.make()
     before = writes.clock
     outgoing = []
     is_split, first, is_single = type(backward) is tuple, incoming[0], len(incoming) == 1

@@ -47,6 +47,8 @@ def _members(value: Any) -> Iterable[object]:
         return [value.__self__, value.__func__]
     if isinstance(value, type | types.ModuleType):
         return []
+    if hasattr(type(value), "_held"):
+        return value._held()  # type: ignore[no-any-return]
     slots = getattr(type(value), "__slots__", ())
     return [*getattr(value, "__dict__", {}).values(), *(getattr(value, name, None) for name in slots)]
 

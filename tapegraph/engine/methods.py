@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -274,7 +274,7 @@ class ArrayMethods:
     def view(self, *shape: int | Shape) -> Tensor:
         return tg.view(self, *shape)
 
-    def reshape(self, *shape: int | Shape) -> Tensor:
+    def reshape(self, *shape: int | Sequence[int]) -> Tensor:
         return tg.reshape(self, tg.ops.checks.unpack(shape))
 
     def permute(self, *axes: int | Shape) -> Tensor:

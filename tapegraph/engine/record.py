@@ -25,6 +25,18 @@ Input: TypeAlias = tuple[int, Shape, DType, str, str | None, bool, Place, bool]
 Output: TypeAlias = tuple[int, Shape, DType]  # (key, shape, dtype)
 
 
+class Deferred:
+    """Stands for a backward that `make` will give. The search for writes sees only what it `needs`."""
+
+    __slots__ = ("make", "needs")
+
+    def __init__(self, make: Callable[[], Any], needs: list[Any]) -> None:
+        self.make, self.needs = make, needs
+
+    def _held(self) -> list[Any]:
+        return self.needs
+
+
 class Definition(NamedTuple):
     """What all the records of one op have in common."""
 
@@ -67,7 +79,7 @@ class Record:
     )
 
     scope: tuple[str, ...]
-    backward: Backward
+    backward: Backward | Deferred
     _definition: Definition
     _inputs: tuple[Input, ...]
     _outputs: tuple[Output, ...]

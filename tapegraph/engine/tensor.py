@@ -9,7 +9,7 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 
 import tapegraph as tg
-from tapegraph.engine import writes
+from tapegraph.engine import journal, writes
 from tapegraph.engine.errors import named
 from tapegraph.engine.labels import Origin, origin_of
 from tapegraph.engine.methods import ArrayMethods
@@ -170,6 +170,7 @@ class Tensor(ArrayMethods):
         with devices.use(self._device):
             selection = self._select(index)
             bounds.wait(self._device)  # a bad index must not change anything
+            journal.before_write(self._data)
             selection.set(self._data, self._conform(values))
         writes.stamp(self._data)
 
@@ -187,6 +188,7 @@ class Tensor(ArrayMethods):
             raise ValueError(f"{op.__name__} in place: shape {result.shape} does not fit in {self.shape}")
         if self.dtype not in dtypes.FLOATS and not np.can_cast(result.dtype, self.dtype, "same_kind"):
             raise TypeError(f"{op.__name__} in place: {result.dtype} does not fit in {self.dtype}")
+        journal.before_write(self._data)
         devices.write(self._data, result._data)
         writes.stamp(self._data)
         if self._kind == RESULT:

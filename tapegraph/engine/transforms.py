@@ -14,6 +14,7 @@ from tapegraph.engine.op import Result, identity, op
 from tapegraph.engine.ownership import is_unshared
 from tapegraph.engine.state import is_tracked, local
 from tapegraph.engine.tensor import Tensor
+from tapegraph.engine.trees import leaves_of, map_leaves
 from tapegraph.engine.watch import backward_watch
 from tapegraph.kernels import devices, dtypes
 
@@ -95,23 +96,23 @@ class _Trace:
         self._graph = Graph()
         self._graph._tracks_leaves = False
         self._around = [weakref.ref(graph) for graph in local.state.graphs]
-        self._is_raw = not any(isinstance(x, Tensor) for i in positions for x in _leaves(args[i]))
-        device = device_among(_leaves([*args, kwargs]))
+        self._is_raw = not any(isinstance(x, Tensor) for i in positions for x in leaves_of(args[i]))
+        device = device_among(leaves_of([*args, kwargs]))
         args = [
-            _map(lambda x: self._track(x, device), arg) if i in positions else arg
+            map_leaves(lambda x: self._track(x, device), arg) if i in positions else arg
             for i, arg in enumerate(args)
         ]
         self._inputs = tuple(args[i] for i in positions)
         # `f` gets containers of its own, in case it changes them.
-        args = [_map(lambda x: x, arg) if i in positions else arg for i, arg in enumerate(args)]
+        args = [map_leaves(lambda x: x, arg) if i in positions else arg for i, arg in enumerate(args)]
         with self._graph:
             output = f(*args, **kwargs)
         if has_aux and not (isinstance(output, tuple | list) and len(output) == 2):
             raise TypeError(f"{name}: with has_aux, expected the function to return a pair (value, aux)")
         self.aux: Any = output[1] if has_aux else None
         output = output[0] if has_aux else output
-        self.output = _map(lambda y: y if isinstance(y, Tensor) else as_tensor(y, device), output)
-        self.value = _map(identity, self.output)
+        self.output = map_leaves(lambda y: y if isinstance(y, Tensor) else as_tensor(y, device), output)
+        self.value = map_leaves(identity, self.output)
 
     def _track(self, value: Any, device: str | None) -> Tensor:
         """A new tensor for an argument, so that other uses of the same one stay out of this gradient."""
@@ -125,7 +126,7 @@ class _Trace:
 
     def pull(self, cotangents: list[Any], retain: bool) -> Any:
         seeds: dict[int, Tensor] = {}
-        for y, cotangent in zip(_leaves(self.output), cotangents, strict=True):
+        for y, cotangent in zip(leaves_of(self.output), cotangents, strict=True):
             seed = seed_for(y, cotangent, self._name)
             seeds[y._key] = seeds[y._key] + seed if y._key in seeds else seed
         missed = self._missed()
@@ -136,7 +137,9 @@ class _Trace:
                 return tg.zeros_like(x)
             return gradients[x._key] if is_unshared(gradients, x._key) else gradients[x._key].copy()
 
-        return _map(lambda x: _incomplete(gradient_of(x), missed) if missed else gradient_of(x), self._inputs)
+        return map_leaves(
+            lambda x: _incomplete(gradient_of(x), missed) if missed else gradient_of(x), self._inputs
+        )
 
     def _missed(self) -> list[Tensor]:
         """What the closures hold that a graph tracks now, though it did not record the function."""
@@ -146,9 +149,9 @@ class _Trace:
 
     def export(self, tree: Any) -> Any:
         """Raw arrays, if the arguments were and no gradient would be dropped."""
-        if not self._is_raw or any(isinstance(x, Tensor) and is_tracked(x) for x in _leaves(tree)):
+        if not self._is_raw or any(isinstance(x, Tensor) and is_tracked(x) for x in leaves_of(tree)):
             return tree
-        return _map(lambda x: x.copy().data if isinstance(x, Tensor) else x, tree)
+        return map_leaves(lambda x: x.copy().data if isinstance(x, Tensor) else x, tree)
 
 
 @op(higher_order=True)
@@ -162,22 +165,6 @@ def _incomplete(gradient: Tensor, missed: list[Tensor]) -> Result:
         )
 
     return gradient.detach(), (lambda gy: gy, refuse)
-
-
-def _map(function: Callable[[Any], Any], tree: Any) -> Any:
-    if isinstance(tree, dict):
-        mapped = tree.copy()
-        mapped.update((key, _map(function, value)) for key, value in tree.items())
-        return mapped
-    if isinstance(tree, list | tuple):
-        return getattr(tree, "_make", type(tree))([_map(function, value) for value in tree])
-    return None if tree is None else function(tree)
-
-
-def _leaves(tree: Any) -> list[Any]:
-    found: list[Any] = []
-    _map(found.append, tree)
-    return found
 
 
 def _matching(tree: Any, other: Any) -> list[Any]:

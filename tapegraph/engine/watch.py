@@ -12,9 +12,8 @@ from tapegraph.engine import finite, kept, source
 from tapegraph.engine.record import Record
 from tapegraph.engine.state import State, local
 from tapegraph.engine.tensor import Tensor
-from tapegraph.kernels import devices
-from tapegraph.kernels.devices import CPU, Array
-from tapegraph.kernels.elementwise import widen
+from tapegraph.kernels.devices import CPU
+from tapegraph.kernels.reduce import norm
 from tapegraph.kernels.timing import Span
 
 if TYPE_CHECKING:
@@ -72,12 +71,12 @@ class BackwardWatch:
         finally:
             state.unwatched = unwatched
         if self._asked & PROFILE:
-            self._graph._norms.update({key: _norm(gradient) for key, gradient in gradients.items()})
+            self._graph._norms.update({key: norm(gradient._data) for key, gradient in gradients.items()})
 
     def before(self, record: Record, incoming: Sequence[Tensor | None]) -> None:
         if self._asked & PROFILE:
             given = [gy for gy in incoming if gy is not None]
-            record._facts.norms = [_norm(gy) for gy in given]
+            record._facts.norms = [norm(gy._data) for gy in given]
             self._span = Span(given[0].device)
 
     def after(self, record: Record, incoming: Sequence[Tensor | None], gradients: dict[int, Tensor]) -> None:
@@ -111,10 +110,3 @@ def _asked(state: State) -> int:
 def _silence(asked: int) -> contextlib.AbstractContextManager[Any]:
     """NumPy's warning would only repeat the error, or be a false alarm."""
     return np.errstate(all="ignore") if asked & CHECK_NAN else contextlib.nullcontext()
-
-
-def _norm(x: Tensor) -> Array:
-    """It stays on the device, so that nothing waits. In float64, where squares of float32 stay in range."""
-    with devices.use(x.device), np.errstate(all="ignore"):
-        xp = devices.xp_on(x.device)
-        return xp.sqrt(xp.square(widen(x._data), dtype=np.float64).sum())

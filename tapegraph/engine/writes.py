@@ -18,15 +18,24 @@ _stamps: dict[int, int] = {}  # by the id of the array that owns the memory
 
 def stamp(array: Array) -> None:
     global clock
+    clock = next(_ticks)
+    set_stamp(array, clock)
+
+
+def stamp_of(array: Array) -> int:
+    return _stamps.get(id(devices.owner_of(array)), 0)
+
+
+def set_stamp(array: Array, time: int) -> None:
     owner = devices.owner_of(array)
     if id(owner) not in _stamps:
         weakref.finalize(owner, _stamps.pop, id(owner), None)
-    _stamps[id(owner)] = clock = next(_ticks)
+    _stamps[id(owner)] = time
 
 
 def find_written(root: object, since: int) -> Array | None:
     """An array that `root` holds, however deeply, and that was written after the time `since`."""
     for array, _ in held_by(root, {}):
-        if _stamps.get(id(devices.owner_of(array)), 0) > since:
+        if stamp_of(array) > since:
             return array
     return None

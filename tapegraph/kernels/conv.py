@@ -35,7 +35,7 @@ def convolve(x: Array, w: Array, bias: Array | None, window: Layout, groups: int
     return y
 
 
-def image_adjoint(y: Array, w: Array, window: Layout, groups: int) -> Array:
+def image_adjoint(y: Array, w: Array, bias: Array | None, window: Layout, groups: int) -> Array:
     channels = w.shape[1] * groups
     x = xp_of(y).empty((len(y), channels, *window.input), y.dtype)
     filters = _grouped(w, groups).swapaxes(1, 2)
@@ -43,7 +43,8 @@ def image_adjoint(y: Array, w: Array, window: Layout, groups: int) -> Array:
         batch = len(y[part])
         columns = filters @ _grouped(y[part].swapaxes(0, 1), groups)
         columns = columns.reshape(channels, window.taps, batch, *window.output)
-        x[part] = _FOLD(columns, window, batch, channels, shape=x[part].shape, G=window.c_type())
+        images = _FOLD(columns, window, batch, channels, shape=x[part].shape, G=window.c_type())
+        x[part] = images if bias is None else images + widen(bias).reshape(-1, *[1] * len(window.input))
     return x
 
 

@@ -1,11 +1,13 @@
 """Random arrays. The state is a seed and a count of draws, shared by every device."""
 
+import contextlib
 import math
 import operator
 import os
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import TypeAlias
 
 import numpy as np
 
@@ -14,10 +16,53 @@ from tapegraph.kernels.devices import Array, Shape
 from tapegraph.kernels.dtypes import DType
 from tapegraph.kernels.launcher import Kernel
 
+Draw: TypeAlias = tuple[int, int]  # a seed, and how many draws came before
+
 _BLOCK_BYTES = 32
 
 _lock = threading.Lock()
 _state = {"seed": int.from_bytes(os.urandom(8)), "draws": 0}
+
+
+class _Local(threading.local):
+    notes: tuple[list[Draw], ...] = ()
+    replayed: Iterator[Draw] | None = None
+
+
+_local = _Local()
+
+
+@contextlib.contextmanager
+def noting(draws: list[Draw]) -> Iterator[None]:
+    """Append the draws that this thread makes."""
+    before, _local.notes = _local.notes, (*_local.notes, draws)
+    try:
+        yield
+    finally:
+        _local.notes = before
+
+
+@contextlib.contextmanager
+def replaying(draws: list[Draw]) -> Iterator[None]:
+    """This thread makes those draws again, and leaves the state alone."""
+    before = _local.notes, _local.replayed
+    _local.notes, _local.replayed = (), iter(draws)
+    try:
+        yield
+    finally:
+        _local.notes, _local.replayed = before
+
+
+def _next_draw() -> Draw:
+    with _lock:
+        draw = _state["seed"], _state["draws"]
+        if _local.replayed is None:
+            _state["draws"] += 1
+        else:
+            draw = next(_local.replayed, draw)
+    for each in _local.notes:
+        each.append(draw)
+    return draw
 
 
 def manual_seed(n: int) -> None:
@@ -41,17 +86,15 @@ def set_rng_state(state: Mapping[str, int]) -> None:
         if not 0 <= value < 2**64:
             raise ValueError(f"expected the random {name} to be from 0 to 2**64 - 1, got {value}")
     with _lock:
-        _state.update({name: operator.index(value) for name, value in state.items()})
+        if _local.replayed is None:
+            _state.update({name: operator.index(value) for name, value in state.items()})
 
 
 def uniform(shape: Shape, dtype: DType, device: str) -> Array:
     """Numbers in [0, 1)."""
     xp = devices.xp_on(device)
     out = xp.empty(math.prod(shape), dtypes.accumulator(dtype))
-    with _lock:
-        seed, draw = _state["seed"], _state["draws"]
-        _state["draws"] += 1
-    _UNIFORM(seed, draw, out.size, out=out, size=-(-out.nbytes // _BLOCK_BYTES), Double=out.itemsize == 8)
+    _UNIFORM(*_next_draw(), out.size, out=out, size=-(-out.nbytes // _BLOCK_BYTES), Double=out.itemsize == 8)
     if dtype in dtypes.HALVES:  # rounding to nearest could give 1
         step = dtypes.epsilon(dtype) / 2
         out = (xp.floor(out / step) * step).astype(dtype)

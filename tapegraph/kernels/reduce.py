@@ -4,7 +4,9 @@ import itertools
 import math
 from pathlib import Path
 
-from tapegraph.kernels import dtypes, launcher
+import numpy as np
+
+from tapegraph.kernels import devices, dtypes, launcher
 from tapegraph.kernels.devices import Array, Shape
 from tapegraph.kernels.elementwise import cast, widen
 from tapegraph.kernels.launcher import Kernel
@@ -30,6 +32,19 @@ def reduce(x: Array, method: str, axes: Shape, keepdims: bool = False) -> Array:
         y = _in_passes(x, method, axes, count)
         return y if keepdims else y.squeeze(axes)
     return cast(getattr(widen(x), method)(axis=axes, keepdims=keepdims, **options), x.dtype)
+
+
+def norm(x: Array, order: float = 2.0) -> Array:
+    """Of all the elements, left on the device. In float64, where squares of float32 stay in range."""
+    xp = devices.xp_of(x)
+    with devices.use(devices.device_of(x)), np.errstate(all="ignore"):
+        flat = widen(x).reshape(-1)
+        if order == math.inf and x.size:
+            return xp.asarray(abs(flat).max(), np.float64)
+        if order == 2 and xp is np:  # without a widened copy
+            return np.asarray(np.sqrt(np.einsum("i,i", flat, flat, dtype=np.float64)))
+        powers = xp.square(flat, dtype=np.float64) if order == 2 else abs(flat.astype(np.float64)) ** order
+        return xp.asarray(powers.sum() ** (1 / order if x.size else 1))
 
 
 def _in_passes(x: Array, method: str, axes: Shape, count: int) -> Array:

@@ -232,6 +232,23 @@ def _sliding(
     return Windows(Layout(axes))
 
 
+@functools.lru_cache(maxsize=512)
+def transposed(
+    size: Shape, kernel: Shape, stride: Shape, padding: Shape, extra: Shape, dilation: Shape
+) -> Layout:
+    """Windows that number `size`, over the least input that they cover and `extra` more elements."""
+    axes = [
+        Sliding((n - 1) * s + d * (k - 1) + 1 + e - 2 * p, n, k, s, p, d)
+        for n, k, s, p, e, d in zip(size, kernel, stride, padding, extra, dilation, strict=True)
+    ]
+    if min(*size, *(axis.input for axis in axes)) < 1:
+        raise ValueError(
+            f"expected an input large enough to leave some output, got spatial size {size} "
+            f"for kernel_size {kernel}, stride {stride}, padding {padding} and dilation {dilation}"
+        )
+    return Layout(axes)
+
+
 @functools.lru_cache(maxsize=128)
 def adaptive(size: Shape, output: Shape, device: str) -> Windows:
     """Window i of m, along an axis of length n, is floor(i n / m) up to ceil((i + 1) n / m)."""

@@ -1,12 +1,27 @@
 """Modules that hold other modules."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping, ValuesView
 from typing import Any, Self, overload
 
 from tapegraph.nn.module import Module
 
 
-class _Ordered(Module):
+class _Container(Module):
+    def _named_it(self, key: str, member: Module) -> bool:
+        return member._scope == f"{self._prefix}{key} ({type(member).__name__})"
+
+
+class _Uncalled(_Container):
+    def _call_it(self, name: str) -> None:
+        """It opens no scope, so its members' scopes carry its name: "blocks.0 (Linear)"."""
+        super()._call_it(name)
+        members = [(key, member) for key, member in self._own(Module) if self._named_it(key, member)]
+        self._prefix = f"{name}."
+        for key, member in members:
+            member._call_it(self._prefix + key)
+
+
+class _Ordered(_Container):
     def _members(self) -> list[Module]:
         return [module for _, module in self._own(Module)]
 
@@ -23,6 +38,35 @@ class _Ordered(Module):
         for module in list(modules):
             self.append(module)
         return self
+
+    def insert(self, index: int, module: Module) -> Self:
+        """The members are numbered again, as they are after `pop` and `del`."""
+        members = self._members()
+        members.insert(index, module)
+        return self._renumber(members)
+
+    def pop(self, index: int = -1) -> Any:
+        module = self[index]
+        del self[index]
+        return module
+
+    def __delitem__(self, index: int | slice) -> None:
+        members = self._members()
+        del members[index]
+        self._renumber(members)
+
+    def __iadd__(self, modules: Iterable[Module]) -> Self:
+        return self.extend(modules)
+
+    def _renumber(self, members: list[Module]) -> Self:
+        for module in members:
+            if not isinstance(module, Module):
+                raise TypeError(f"{type(self).__name__}: expected a Module, got {type(module).__name__}")
+        for name, module in self._own(Module):
+            if self._named_it(name, module):
+                module._scope = None
+            delattr(self, name)
+        return self.extend(members)
 
     def __len__(self) -> int:
         return len(self._members())
@@ -62,16 +106,59 @@ class Sequential(_Ordered):
         return x
 
 
-class ModuleList(_Ordered):
+class ModuleList(_Ordered, _Uncalled):
     """A list whose members count as children. Those in a plain list are neither trained nor saved."""
 
     def __init__(self, modules: Iterable[Module] = ()) -> None:
         self.extend(modules)
 
-    def _call_it(self, name: str) -> None:
-        """A list is never called, so its members' scopes carry its name: "blocks.0 (Linear)"."""
-        super()._call_it(name)
-        before, self._prefix = self._prefix, f"{name}."
-        for key, member in self._own(Module):
-            if member._scope == f"{before}{key} ({type(member).__name__})":
-                member._call_it(self._prefix + key)
+
+class ModuleDict(_Uncalled):
+    """A dict whose members count as children. A key cannot hold a dot, or be the name of a method."""
+
+    def __init__(self, modules: Mapping[str, Module] | Iterable[tuple[str, Module]] = ()) -> None:
+        self.update(modules)
+
+    def update(self, modules: Mapping[str, Module] | Iterable[tuple[str, Module]]) -> None:
+        for key, module in dict(modules).items():
+            self[key] = module
+
+    def keys(self) -> KeysView[str]:
+        return dict(self._own(Module)).keys()
+
+    def values(self) -> ValuesView[Any]:
+        return dict(self._own(Module)).values()
+
+    def items(self) -> ItemsView[str, Any]:
+        return dict(self._own(Module)).items()
+
+    def pop(self, key: str) -> Any:
+        module = self[key]
+        delattr(self, key)
+        return module
+
+    def clear(self) -> None:
+        for key in self.keys():
+            self.pop(key)
+
+    def __getitem__(self, key: str) -> Any:
+        if key not in self:
+            raise KeyError(key)
+        return vars(self)[key]
+
+    def __setitem__(self, key: str, module: Module) -> None:
+        if not isinstance(key, str):
+            raise TypeError(f"ModuleDict: expected a string as a key, got {key!r}")
+        self.add_module(key, module)
+
+    def __delitem__(self, key: str) -> None:
+        self.pop(key)
+
+    def __contains__(self, key: str) -> bool:
+        return isinstance(vars(self).get(key), Module)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.keys())
+
+    def __len__(self) -> int:
+        return len(self.keys())

@@ -7,6 +7,7 @@ import textwrap
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
+from tapegraph.engine import journal
 from tapegraph.engine.create import as_tensor, tensor
 from tapegraph.engine.errors import named
 from tapegraph.engine.labels import Visit
@@ -31,6 +32,10 @@ class Parameter(Tensor):
 class IncompatibleKeys(NamedTuple):
     missing_keys: list[str]
     unexpected_keys: list[str]
+
+
+class StateError(RuntimeError, ValueError):
+    """A `state_dict` that does not fit. It is a RuntimeError, as PyTorch's is."""
 
 
 class Module:
@@ -75,7 +80,12 @@ class Module:
             value._call_it(self._prefix + name)
         elif isinstance(value, Parameter) and value.name is None:
             value.name = name
+        journal.before_setting(self, name)
         super().__setattr__(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        journal.before_setting(self, name)
+        super().__delattr__(name)
 
     def _call_it(self, name: str) -> None:
         self._scope = f"{name} ({type(self).__name__})"
@@ -116,7 +126,7 @@ class Module:
     def _own_buffers(self) -> list[tuple[str, Tensor]]:
         return [(name, x) for name, x in self._own(Tensor) if name in self._buffers]
 
-    def _state(self) -> dict[str, Tensor]:
+    def _saved_tensors(self) -> dict[str, Tensor]:
         return {
             prefix + name: x
             for prefix, module in self._walk()
@@ -198,37 +208,42 @@ class Module:
 
     def state_dict(self) -> dict[str, Tensor]:
         """Copies of the parameters and buffers, by dotted name. A tied weight is one copy under each name."""
-        state = self._state()
+        state = self._saved_tensors()
         copies = {x: x.detach().copy() for _, x in _once(state.items())}
         return {key: copies[x] for key, x in state.items()}
 
     @named
     def load_state_dict(self, state_dict: Mapping[str, Operand], strict: bool = True) -> IncompatibleKeys:
-        """Copy in tensors or arrays, whose names must all match if `strict`. An error changes nothing."""
+        """Copy in tensors or arrays, whose names must all match if `strict`.
+
+        Everything is checked first. The error lists every key that is wrong, and nothing has changed.
+        """
         if not isinstance(state_dict, Mapping):
             raise TypeError(f"expected a dict of tensors, got {type(state_dict).__name__}")
-        own = self._state()
+        own = self._saved_tensors()
         given = {own[key] for key in state_dict if key in own}
         keys = IncompatibleKeys(
             [key for key, x in own.items() if key not in state_dict and x not in given],
             [key for key in state_dict if key not in own],
         )
-        if strict and any(keys):
-            raise RuntimeError(
-                f"missing keys {keys.missing_keys} and unexpected keys {keys.unexpected_keys}; "
-                "strict=False loads those that match"
-            )
+        faults = [
+            f"{kind} keys {names}"
+            for kind, names in zip(("missing", "unexpected"), keys, strict=True)
+            if names and strict
+        ]
+        cure = ["strict=False loads the keys that match"] * bool(faults)
         updates: dict[Tensor, tuple[str, Tensor]] = {}
-        with no_grad():
-            for key, x in own.items():
-                if key not in state_dict:
-                    continue
-                value = as_tensor(state_dict[key]).to(x.device)
-                if value.shape != x.shape:
-                    raise ValueError(f"expected shape {x.shape} for {key!r}, got {value.shape}")
-                first, earlier = updates.setdefault(x, (key, value.astype(x.dtype)))
-                if first != key and not _same_values(earlier, value.astype(x.dtype, copy=False)):
-                    raise ValueError(f"{first!r} and {key!r} are one tied weight, but got different values")
+        for key in filter(state_dict.__contains__, own):
+            try:
+                value = _fitted(state_dict[key], own[key])
+            except (TypeError, ValueError) as error:
+                faults.append(f"{key!r}: {error}")
+                continue
+            first, earlier = updates.setdefault(own[key], (key, value))
+            if first != key and not _same_values(earlier, value):
+                faults.append(f"{first!r} and {key!r} are one tied weight, but got different values")
+        if faults:
+            raise StateError("\n  ".join(["the state does not fit, and nothing was loaded:", *faults, *cure]))
         for x, (_, value) in updates.items():
             x.assign(value)
         return keys
@@ -256,6 +271,16 @@ def _owned(data: Operand) -> Tensor:
     if isinstance(data, Tensor):
         return data
     return tensor(data, device=devices.device_of(data) if devices.is_gpu_array(data) else None)
+
+
+def _fitted(value: Operand, x: Tensor) -> Tensor:
+    """A copy that can be written into `x`."""
+    devices.require_writable(x._data)
+    with no_grad():
+        given = as_tensor(value)
+        if given.shape != x.shape:
+            raise ValueError(f"expected shape {x.shape}, got {given.shape}")
+        return given.to(x.device).astype(x.dtype)
 
 
 def _once(pairs: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:

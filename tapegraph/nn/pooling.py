@@ -1,27 +1,18 @@
 """Pooling layers. Each calls the op of the same name."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from collections.abc import Sequence
+from typing import Any
 
-from tapegraph.engine.errors import USUAL, name_error
 from tapegraph.engine.tensor import Operand, Tensor
 from tapegraph.kernels.window import PerAxis
-from tapegraph.nn.layers import Layer
+from tapegraph.nn.base import Layer
 from tapegraph.ops import fractional, pooling, segments
 from tapegraph.ops.fractional import Ratio
 from tapegraph.ops.labelled import Segments
 from tapegraph.ops.pooling import OutputSize
 
 
-class _Pool(Layer):
-    _op: ClassVar[Any]
-
-    def __init_subclass__(cls, op: Callable[..., Any] | None = None) -> None:
-        if op is not None:
-            cls._op = staticmethod(op)
-
-
-class _MaxPool(_Pool):
+class _MaxPool(Layer):
     def __init__(
         self,
         kernel_size: PerAxis,
@@ -40,7 +31,7 @@ class _MaxPool(_Pool):
         )
 
 
-class _AvgPool(_Pool):
+class _AvgPool(Layer):
     def __init__(
         self,
         kernel_size: PerAxis,
@@ -65,7 +56,7 @@ class _AvgPool(_Pool):
         )
 
 
-class _AdaptiveMaxPool(_Pool):
+class _AdaptiveMaxPool(Layer):
     def __init__(self, output_size: OutputSize, return_indices: bool = False) -> None:
         self.output_size, self.return_indices = output_size, return_indices
 
@@ -73,7 +64,7 @@ class _AdaptiveMaxPool(_Pool):
         return self._op(x, self.output_size, self.return_indices)
 
 
-class _AdaptiveAvgPool(_Pool):
+class _AdaptiveAvgPool(Layer):
     def __init__(self, output_size: OutputSize) -> None:
         self.output_size = output_size
 
@@ -81,7 +72,7 @@ class _AdaptiveAvgPool(_Pool):
         return self._op(x, self.output_size)
 
 
-class _MaxUnpool(_Pool):
+class _MaxUnpool(Layer):
     def __init__(self, kernel_size: PerAxis, stride: PerAxis | None = None, padding: PerAxis = 0) -> None:
         self.kernel_size, self.stride, self.padding = kernel_size, stride, padding
 
@@ -89,7 +80,7 @@ class _MaxUnpool(_Pool):
         return self._op(x, indices, self.kernel_size, self.stride, self.padding, output_size)
 
 
-class _FractionalMaxPool(_Pool):
+class _FractionalMaxPool(Layer):
     def __init__(
         self,
         kernel_size: PerAxis | None = None,
@@ -101,11 +92,7 @@ class _FractionalMaxPool(_Pool):
         mode: str = "pseudorandom",
         keep_drawing: bool = False,
     ) -> None:
-        try:
-            fractional.check_settings(kernel_size, output_size, output_ratio, alpha, mode, None)
-        except USUAL as error:
-            name_error(error, type(self).__name__)
-            raise
+        fractional.check_settings(kernel_size, output_size, output_ratio, alpha, mode, None)
         self.kernel_size, self.output_size, self.output_ratio, self.alpha = (
             kernel_size,
             output_size,

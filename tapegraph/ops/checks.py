@@ -1,7 +1,7 @@
 """Checks on axes, shapes and dtypes that many ops share. The op's name is added to their errors."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -23,6 +23,12 @@ def integer(value: Any, what: str) -> int:
         return operator.index(value)
     except TypeError:
         raise TypeError(f"expected an integer for {what}, got {value!r}") from None
+
+
+def count(value: Any, what: str, least: int = 1) -> int:
+    if integer(value, what) < least:
+        raise ValueError(f"expected {what} to be at least {least}, got {value}")
+    return operator.index(value)
 
 
 def integers(values: Any, what: str) -> Shape:
@@ -74,7 +80,7 @@ def require_float(x: Tensor, what: str = "input") -> None:
         raise TypeError(f"expected a float {what}, got {x.dtype}; convert it with astype('float32')")
 
 
-def require_weights(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+def require_weights(x: Tensor, weight: Tensor, bias: Tensor | None, outputs: Shape | None = None) -> None:
     """A layer's input, weight and bias have one float dtype, and there is a bias for each output."""
     require_float(weight, "weight")
     for what, other in ("an input", x), ("a bias", bias):
@@ -83,5 +89,17 @@ def require_weights(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
                 f"expected {what} of the weight's dtype, {weight.dtype}, got {other.dtype}; "
                 f"convert it with astype('{weight.dtype}'), or the layer with its to()"
             )
-    if bias is not None and bias.shape != weight.shape[:1]:
-        raise ValueError(f"expected a bias of shape {weight.shape[:1]}, got {bias.shape}")
+    outputs = weight.shape[:1] if outputs is None else outputs
+    if bias is not None and bias.shape != outputs:
+        raise ValueError(f"expected a bias of shape {outputs}, got {bias.shape}")
+
+
+def require_probability(p: float, what: str = "a probability") -> None:
+    if not 0 <= p <= 1:
+        raise ValueError(f"expected {what} from 0 to 1, got {p}")
+
+
+def require_choice(value: Any, what: str, choices: Collection[Any]) -> None:
+    if value not in choices:
+        *others, last = map(repr, choices)
+        raise ValueError(f"expected {what} to be {', '.join(others)} or {last}, got {value!r}")

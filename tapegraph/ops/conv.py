@@ -1,16 +1,16 @@
 """Convolution. Its three faces are each other's backward, which gives derivatives of every order."""
 
-from tapegraph.engine.errors import named
 from tapegraph.engine.op import Result, op
 from tapegraph.engine.tensor import Operand, Tensor
 from tapegraph.kernels import conv as kernels
-from tapegraph.kernels.window import Layout, PerAxis, per_axis, sliding
+from tapegraph.kernels.window import Layout, PerAxis, per_axis, sliding, transposed
 from tapegraph.ops import checks, operands
+from tapegraph.ops.dimensions import Form, in_dimensions, recorded_as
 from tapegraph.ops.joining import pad
 
 
-@named
-def conv2d(
+def _conv(
+    form: Form,
     x: Operand,
     weight: Operand,
     bias: Operand | None = None,
@@ -19,32 +19,84 @@ def conv2d(
     dilation: PerAxis = 1,
     groups: int = 1,
 ) -> Tensor:
-    """Correlate x (N, C, H, W), or (C, H, W), with weight (O, C / groups, kH, kW), and add bias (O,).
+    """Correlate x (N, C, {axes}) or (C, {axes}) with weight (O, C / groups, *kernel), and add bias (O,).
 
     `padding` adds zeros: that many on each side, none for "valid", or enough to keep the size for "same".
     """
-    x, weight = operands.tensors(x, weight)
-    bias = None if bias is None else operands.tensors(weight, bias)[1]
-    if weight.ndim != 4 or x.ndim not in (3, 4):
-        raise ValueError(
-            f"expected an input (N, C, H, W) or (C, H, W) and a weight (O, C, kH, kW), "
-            f"got {x.shape} and {weight.shape}"
-        )
-    if checks.integer(groups, "groups") < 1 or len(weight) % groups:
-        raise ValueError(f"expected groups to divide the {len(weight)} filters, got {groups}")
-    if x.shape[-3] != weight.shape[1] * groups:
-        raise ValueError(
-            f"expected {weight.shape[1] * groups} input channels for a weight {weight.shape} "
-            f"with groups={groups}, got an input {x.shape}"
-        )
-    checks.require_weights(x, weight, bias)
+    x, weight, bias = _checked(form, x, weight, bias, groups, is_transposed=False)
     sides = padding_of(padding, weight.shape[2:], stride, dilation)
-    images = x if x.ndim == 4 else x[None]
+    images = x if x.ndim == weight.ndim else x[None]
     if any(before != after for before, after in sides):
         images = pad(images, [(0, 0), (0, 0), *((0, after - before) for before, after in sides)])
     window = sliding(images.shape[2:], weight.shape[2:], stride, [before for before, _ in sides], dilation)
-    y = _conv2d(images, weight, bias, window.layout, groups)
-    return y if x.ndim == 4 else y[0]
+    y = _forward(images, weight, bias, window.layout, groups)
+    return y if images.ndim == x.ndim else y[0]
+
+
+def _conv_transpose(
+    form: Form,
+    x: Operand,
+    weight: Operand,
+    bias: Operand | None = None,
+    stride: PerAxis = 1,
+    padding: PerAxis = 0,
+    output_padding: PerAxis = 0,
+    groups: int = 1,
+    dilation: PerAxis = 1,
+) -> Tensor:
+    """The adjoint of convolution, for x (N, C, {axes}) or (C, {axes}) and weight (C, O / groups, *kernel).
+
+    With a stride, inputs of several sizes convolve to the size of `x`. `output_padding` picks among them.
+    """
+    x, weight, bias = _checked(form, x, weight, bias, groups, is_transposed=True)
+    window = transposed(
+        x.shape[-form.ndim :],
+        *transposed_settings(weight.shape[2:], stride, padding, output_padding, dilation),
+    )
+    y = _transpose(x if x.ndim == weight.ndim else x[None], weight, bias, window, groups)
+    return y if x.ndim == weight.ndim else y[0]
+
+
+conv1d, conv2d, conv3d = (in_dimensions(_conv, n) for n in (1, 2, 3))
+conv_transpose1d, conv_transpose2d, conv_transpose3d = (in_dimensions(_conv_transpose, n) for n in (1, 2, 3))
+
+
+def _checked(
+    form: Form, x: Operand, weight: Operand, bias: Operand | None, groups: int, is_transposed: bool
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    x, weight = operands.tensors(x, weight)
+    bias = operands.like(weight, bias)
+    if weight.ndim != form.ndim + 2 or x.ndim - form.ndim not in (1, 2):
+        raise ValueError(
+            f"expected an input (N, C, {form.axes}) or (C, {form.axes}) and a weight with "
+            f"{form.ndim + 2} axes, got {x.shape} and {weight.shape}"
+        )
+    if checks.integer(groups, "groups") < 1 or len(weight) % groups:
+        raise ValueError(f"expected groups to divide the {len(weight)} filters, got {groups}")
+    outputs, channels = (len(weight), weight.shape[1] * groups)[:: -1 if is_transposed else 1]
+    if x.shape[-form.ndim - 1] != channels:
+        raise ValueError(
+            f"expected {channels} input channels for a weight {weight.shape} "
+            f"with groups={groups}, got an input {x.shape}"
+        )
+    checks.require_weights(x, weight, bias, (outputs,))
+    return x, weight, bias
+
+
+def transposed_settings(
+    kernel: tuple[int, ...], stride: PerAxis, padding: PerAxis, output_padding: PerAxis, dilation: PerAxis
+) -> tuple[tuple[int, ...], ...]:
+    """The same, checked, with a value for each axis."""
+    ndim = len(kernel)
+    strides, dilations = per_axis("stride", stride, ndim), per_axis("dilation", dilation, ndim)
+    extras = per_axis("output_padding", output_padding, ndim, least=0)
+    if any(extra >= max(s, d) for extra, s, d in zip(extras, strides, dilations, strict=True)):
+        raise ValueError(
+            f"expected output_padding below the stride {stride} or the dilation {dilation}, "
+            f"got {output_padding}"
+        )
+    paddings = per_axis("padding", padding, ndim, least=0)
+    return per_axis("kernel_size", kernel, ndim), strides, paddings, extras, dilations
 
 
 def padding_of(
@@ -64,27 +116,39 @@ def padding_of(
     return [(span // 2, span - span // 2) for span in spans]
 
 
-@op(higher_order=True)
-def _conv2d(x: Tensor, weight: Tensor, bias: Tensor | None, window: Layout, groups: int = 1) -> Result:
+def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, window: Layout, groups: int) -> Tensor:
+    return recorded_as(f"conv{x.ndim - 2}d", _convolve)(x, weight, bias, window, groups)
+
+
+def _transpose(y: Tensor, weight: Tensor, bias: Tensor | None, window: Layout, groups: int) -> Tensor:
+    return recorded_as(f"conv_transpose{y.ndim - 2}d", _image_adjoint)(y, weight, bias, window, groups)
+
+
+def _to_bias(gy: Tensor) -> Tensor:
+    return gy.sum((0, *range(2, gy.ndim)))
+
+
+def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, window: Layout, groups: int = 1) -> Result:
     y = kernels.convolve(x.data, weight.data, None if bias is None else bias.data, window, groups)
     return Tensor(y), (
-        lambda gy: _conv_image_adjoint(gy, weight, window, groups),
+        lambda gy: _transpose(gy, weight, None, window, groups),
         lambda gy: _conv_filter_adjoint(x, gy, window, groups),
-        lambda gy: gy.sum((0, *range(2, gy.ndim))),
+        _to_bias,
     )
 
 
-@op(higher_order=True)
-def _conv_image_adjoint(y: Tensor, weight: Tensor, window: Layout, groups: int = 1) -> Result:
-    return Tensor(kernels.image_adjoint(y.data, weight.data, window, groups)), (
-        lambda gx: _conv2d(gx, weight, None, window, groups),
+def _image_adjoint(y: Tensor, weight: Tensor, bias: Tensor | None, window: Layout, groups: int = 1) -> Result:
+    x = kernels.image_adjoint(y.data, weight.data, None if bias is None else bias.data, window, groups)
+    return Tensor(x), (
+        lambda gx: _forward(gx, weight, None, window, groups),
         lambda gx: _conv_filter_adjoint(gx, y, window, groups),
+        _to_bias,
     )
 
 
 @op(higher_order=True)
 def _conv_filter_adjoint(x: Tensor, y: Tensor, window: Layout, groups: int = 1) -> Result:
     return Tensor(kernels.filter_adjoint(x.data, y.data, window, groups)), (
-        lambda gw: _conv_image_adjoint(y, gw, window, groups),
-        lambda gw: _conv2d(x, gw, None, window, groups),
+        lambda gw: _transpose(y, gw, None, window, groups),
+        lambda gw: _forward(x, gw, None, window, groups),
     )

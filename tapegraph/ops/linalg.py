@@ -1,14 +1,17 @@
-"""Matrix products."""
+"""Matrix products, and triangles."""
 
 import math
 
 import numpy as np
 
+from tapegraph.engine.create import as_tensor
 from tapegraph.engine.errors import named
 from tapegraph.engine.op import Result, op
 from tapegraph.engine.tensor import Operand, Tensor
 from tapegraph.kernels.elementwise import cast, widen
 from tapegraph.ops import checks, operands
+from tapegraph.ops.compare import keep
+from tapegraph.ops.creation import arange
 from tapegraph.ops.layout import moveaxis
 
 
@@ -66,7 +69,7 @@ def dot(a: Operand, b: Operand) -> Tensor:
 def linear(x: Operand, weight: Operand, bias: Operand | None = None) -> Result:
     """`x @ weight.T + bias`, for x (..., in), weight (out, in) and bias (out,)."""
     x, weight = operands.tensors(x, weight)
-    bias = None if bias is None else operands.tensors(weight, bias)[1]
+    bias = operands.like(weight, bias)
     if weight.ndim != 2 or x.shape[-1:] != weight.shape[1:]:
         raise ValueError(f"expected an input (..., n) and a weight (m, n), got {x.shape} and {weight.shape}")
     checks.require_weights(x, weight, bias)
@@ -75,3 +78,24 @@ def linear(x: Operand, weight: Operand, bias: Operand | None = None) -> Result:
         y += widen(bias.data)
     result = Tensor(cast(y, x.dtype).reshape(*x.shape[:-1], len(weight)))
     return result, (lambda gy: gy @ weight, lambda gy: _as_rows(gy).mT @ _as_rows(x), lambda gy: gy)
+
+
+def _triangle(x: Operand, k: int, is_lower: bool) -> Result:
+    x, k = as_tensor(x), checks.integer(k, "k")
+    if x.ndim == 0:
+        raise ValueError("expected at least one axis, got a 0-d tensor")
+    rows, columns = (arange(n, device=x.device) for n in (x.shape * 2)[-2:])
+    mask = columns <= rows[:, None] + k if is_lower else columns >= rows[:, None] + k
+    return keep(x, mask), lambda gy: keep(gy, mask)
+
+
+@op(higher_order=True)
+def tril(x: Operand, k: int = 0) -> Result:
+    """The matrices in the last two axes, with zeros above diagonal `k`. The main diagonal is 0."""
+    return _triangle(x, k, is_lower=True)
+
+
+@op(higher_order=True)
+def triu(x: Operand, k: int = 0) -> Result:
+    """The matrices in the last two axes, with zeros below diagonal `k`. The main diagonal is 0."""
+    return _triangle(x, k, is_lower=False)

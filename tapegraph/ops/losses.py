@@ -1,139 +1,173 @@
-"""Loss functions. `reduction` is "mean", "sum" or "none"."""
+"""Losses between two tensors of one shape. `reduction` is "mean", "sum" or "none"."""
 
-import math
+from collections.abc import Callable
 
-from tapegraph.engine.create import as_tensor, device_among
-from tapegraph.engine.errors import named
 from tapegraph.engine.op import Result, op
 from tapegraph.engine.tensor import Operand, Tensor
-from tapegraph.kernels import bounds, devices, dtypes
-from tapegraph.kernels import labels as kernels
+from tapegraph.kernels import dtypes
+from tapegraph.kernels.devices import CPU
 from tapegraph.ops import checks, operands
-from tapegraph.ops.activations import log_softmax, softmax
-from tapegraph.ops.compare import keep, where
-from tapegraph.ops.layout import expand_dims
+from tapegraph.ops.activations import logsigmoid
+from tapegraph.ops.arithmetic import sign
+from tapegraph.ops.compare import keep, maximum, where
+from tapegraph.ops.maths import log, log1p, sigmoid
+from tapegraph.ops.operands import narrow, wide
+
+REDUCTIONS = ("mean", "sum", "none")
+_LEAST_LOG, _LEAST_VARIANCE = -100.0, 1e-12  # PyTorch's bounds for a probability of exactly 0 or 1
+
+_Function = Callable[[Tensor], Tensor]
 
 
-def _require_reduction(reduction: str) -> None:
-    if reduction not in ("mean", "sum", "none"):
-        raise ValueError(f"expected reduction to be 'mean', 'sum' or 'none', got {reduction!r}")
-
-
-def _reduce(losses: Tensor, reduction: str, count: Tensor | int) -> Tensor:
+def reduce(losses: Tensor, reduction: str, count: Tensor | int) -> Tensor:
     if reduction == "none":
         return losses
     return losses.sum() / count if reduction == "mean" else losses.sum()
 
 
-@op(higher_order=True)
-def mse_loss(x: Operand, target: Operand, reduction: str = "mean") -> Result:
-    """The squared differences between two tensors of one shape."""
+def _pair(x: Operand, target: Operand, reduction: str) -> tuple[Tensor, Tensor]:
     x, target = operands.tensors(x, target)
-    _require_reduction(reduction)
+    checks.require_choice(reduction, "reduction", REDUCTIONS)
     checks.require_float(x)
     if x.shape != target.shape:  # (N, 1) against (N,) would broadcast, and train to the wrong thing
         raise ValueError(f"expected a target of the input's shape, {x.shape}, got {target.shape}")
-    dtype, count = dtypes.promote(x.dtype, target.dtype), max(x.size, 1)
+    return x, target
 
-    def difference() -> Tensor:
-        return x.astype(dtypes.accumulator(dtype), copy=False) - target
 
-    def to_input(gy: Tensor) -> Tensor:
-        return difference() * (2 / count if reduction == "mean" else 2) * gy
+def _loss(
+    x: Tensor, target: Tensor, reduction: str, losses: Tensor, *slopes: Callable[[], Tensor]
+) -> tuple[Tensor, tuple[_Function, ...]]:
+    """The reduced `losses`, with a backward made from their slope for each argument."""
+    count = max(x.size, 1)
 
-    return _reduce(difference() ** 2, reduction, count).astype(dtype, copy=False), (
-        to_input,
-        lambda gy: -to_input(gy),
+    def closure(slope: Callable[[], Tensor]) -> _Function:
+        return lambda gy: slope() * (wide(gy) / count if reduction == "mean" else gy)
+
+    y = narrow(reduce(losses, reduction, count), dtypes.promote(x.dtype, target.dtype))
+    return y, tuple(map(closure, slopes))
+
+
+def _of_difference(x: Operand, target: Operand, reduction: str, value: _Function, slope: _Function) -> Result:
+    x, target = _pair(x, target, reduction)
+    losses = value(wide(x) - target)
+    return _loss(
+        x, target, reduction, losses, lambda: slope(wide(x) - target), lambda: -slope(wide(x) - target)
     )
 
 
-@named
-def cross_entropy(
-    logits: Operand,
-    target: Operand,
-    weight: Operand | None = None,
-    *,
-    ignore_index: int = -100,
-    reduction: str = "mean",
-    label_smoothing: float = 0.0,
-) -> Tensor:
-    """The negative log-likelihood of `target` under softmax of logits (N, C, ...) or (C,).
-
-    `target` is integer labels (N, ...), or probabilities of the shape of `logits`. `weight` (C,) scales
-    each class. Labels equal to `ignore_index` count for nothing; if all are, the loss is 0.
-    """
-    device = device_among([logits, target, weight])
-    logits = as_tensor(logits, device)
-    _require_reduction(reduction)
-    checks.require_float(logits, "tensor of logits")
-    if logits.ndim == 0 or logits.shape[logits.ndim > 1] == 0:
-        raise ValueError(f"expected logits (N, C, ...) or (C,) with at least one class, got {logits.shape}")
-    if not 0 <= label_smoothing <= 1:
-        raise ValueError(f"expected label_smoothing from 0 to 1, got {label_smoothing}")
-    axis = int(logits.ndim > 1)
-    classes, labels_shape = logits.shape[axis], logits.shape[:axis] + logits.shape[axis + 1 :]
-    wide = logits.astype(dtypes.float32) if logits.dtype in dtypes.HALVES else logits
-    if weight is not None:
-        weight = operands.tensors(wide, weight)[1].astype(wide.dtype, copy=False)
-        if weight.shape != (classes,):
-            raise ValueError(f"expected a weight of shape {(classes,)}, got {weight.shape}")
-
-    given = checks.index_operand(target, logits.device)
-    if given.dtype in dtypes.FLOATS and given.shape == logits.shape:
-        shares = operands.tensors(wide, target)[1].astype(wide.dtype, copy=False)
-        if label_smoothing:
-            shares = shares * (1 - label_smoothing) + label_smoothing / classes
-        loss = _reduce(_expected_loss(wide, shares, weight, axis), reduction, max(math.prod(labels_shape), 1))
-    elif given.dtype in dtypes.INTEGERS and given.shape == labels_shape:
-        with devices.use(logits.device):
-            checked = bounds.check_labels(
-                given.data, classes, checks.integer(ignore_index, "ignore_index"), bounds.LABEL, dtypes.int64
-            )
-            labels = Tensor(devices.to_device(checked, logits.device))
-        labels._name = getattr(target, "_name", None) or "labels"
-        loss = _label_loss(wide, labels, weight, axis, reduction, label_smoothing)
-    else:
-        raise (ValueError if given.dtype in dtypes.INTEGERS else TypeError)(
-            f"expected integer labels of shape {labels_shape} "
-            f"or float probabilities of shape {logits.shape}, "
-            f"got {given.dtype} of shape {given.shape}"
-        )
-    return loss if wide is logits else loss.astype(logits.dtype)
-
-
-def _expected_loss(logits: Tensor, shares: Tensor, weight: Tensor | None, axis: int) -> Tensor:
-    if weight is not None:
-        shares = shares * weight.reshape(-1, *[1] * (logits.ndim - axis - 1))
-    log_p = log_softmax(logits, axis)
-    return -(keep(log_p, (shares != 0) | (log_p != -math.inf)) * shares).sum(axis)
-
-
-def _label_loss(
-    logits: Tensor, labels: Tensor, weight: Tensor | None, axis: int, reduction: str, smoothing: float
-) -> Tensor:
-    if weight is None and not smoothing:
-        return _cross_entropy(logits, labels, axis, reduction)
-    counted = labels >= 0
-    scale = counted if weight is None else keep(weight[labels], counted)
-    losses = _cross_entropy(logits, labels, axis, "none") * scale
-    if smoothing:
-        where_counted = expand_dims(counted, axis)
-        shares = where_counted.astype(logits.dtype) * (smoothing / logits.shape[axis])
-        losses = losses * (1 - smoothing) + _expected_loss(keep(logits, where_counted), shares, weight, axis)
-    total = scale.sum()
-    return _reduce(losses, reduction, where(total == 0, 1, total))
+@op(higher_order=True)
+def mse_loss(x: Operand, target: Operand, reduction: str = "mean") -> Result:
+    """The squared differences."""
+    return _of_difference(x, target, reduction, lambda d: d * d, lambda d: d * 2)
 
 
 @op(higher_order=True)
-def _cross_entropy(logits: Tensor, labels: Tensor, axis: int, reduction: str) -> Result:
-    """For labels that `bounds.check_labels` has passed."""
-    counted = labels >= 0
-    count = counted.sum().clip(1) if reduction == "mean" else 1
-    losses = Tensor(kernels.pick(log_softmax(logits, axis).data, labels.data, axis))
+def l1_loss(x: Operand, target: Operand, reduction: str = "mean") -> Result:
+    """The absolute differences."""
+    return _of_difference(x, target, reduction, abs, sign)
 
-    def backward(gy: Tensor) -> Tensor:
-        is_label = Tensor(kernels.one_hot(labels.data, logits.shape[axis], axis))
-        scale = expand_dims(gy, axis) if reduction == "none" else gy / count
-        return keep((softmax(logits, axis) - is_label) * scale, expand_dims(counted, axis))
 
-    return _reduce(keep(-losses, counted), reduction, count), backward
+def _huber(x: Operand, target: Operand, reduction: str, delta: float, scale: float) -> Result:
+    def value(d: Tensor) -> Tensor:
+        near = d.clip(-delta, delta)
+        return near * (d - near * 0.5) * scale
+
+    return _of_difference(x, target, reduction, value, lambda d: d.clip(-delta, delta) * scale)
+
+
+@op(higher_order=True)
+def huber_loss(x: Operand, target: Operand, reduction: str = "mean", delta: float = 1.0) -> Result:
+    """Half the squared difference up to `delta`, and a straight line beyond."""
+    if not delta > 0:
+        raise ValueError(f"expected a delta above 0, got {delta}")
+    return _huber(x, target, reduction, delta, 1.0)
+
+
+@op(higher_order=True)
+def smooth_l1_loss(x: Operand, target: Operand, reduction: str = "mean", beta: float = 1.0) -> Result:
+    """`huber_loss` with a delta of `beta`, divided by `beta`. At 0 it is `l1_loss`."""
+    if not beta >= 0:
+        raise ValueError(f"expected a beta of at least 0, got {beta}")
+    return (
+        _huber(x, target, reduction, beta, 1 / beta)
+        if beta
+        else _of_difference(x, target, reduction, abs, sign)
+    )
+
+
+def _factor(x: Tensor, value: Operand | None, what: str) -> Tensor | float:
+    if value is None:
+        return 1.0
+    factor: Tensor = operands.like(x, value)
+    if operands.broadcast_shape([x, factor]) != x.shape:
+        raise ValueError(f"expected a {what} that broadcasts to {x.shape}, got {factor.shape}")
+    return factor
+
+
+@op(higher_order=True)
+def binary_cross_entropy_with_logits(
+    logits: Operand,
+    target: Operand,
+    weight: Operand | None = None,
+    reduction: str = "mean",
+    pos_weight: Operand | None = None,
+) -> Result:
+    """The negative log-likelihood of `target`, from 0 to 1, under `sigmoid(logits)`.
+
+    `weight` scales each loss, and `pos_weight` only its part for a target of 1. Both broadcast.
+    """
+    x, t = _pair(logits, target, reduction)
+    scale, positive = _factor(x, weight, "weight"), _factor(x, pos_weight, "pos_weight")
+    work = dtypes.accumulator(dtypes.promote(x.dtype, t.dtype))
+
+    def share(is_one: bool) -> Tensor:
+        return narrow(t, work) if is_one else 1 - narrow(t, work)
+
+    def surprise(is_one: bool) -> Tensor:
+        return -logsigmoid(wide(x) if is_one else -wide(x))
+
+    def part(is_one: bool) -> Tensor:  # a certain and right prediction costs 0, not 0 times infinity
+        each = surprise(is_one)
+        return share(is_one) * keep(each, (each != float("inf")) | (t != int(not is_one)))
+
+    y, (to_logits, to_target, to_weight, to_positive) = _loss(
+        x,
+        t,
+        reduction,
+        (part(True) * positive + part(False)) * scale,
+        lambda: (share(False) * sigmoid(wide(x)) - share(True) * positive * sigmoid(-wide(x))) * scale,
+        lambda: (surprise(True) * positive - surprise(False)) * scale,
+        lambda: part(True) * positive + part(False),
+        lambda: part(True) * scale,
+    )
+    return y, (to_logits, to_target, to_weight, None, to_positive)
+
+
+@op(higher_order=True)
+def binary_cross_entropy(
+    x: Operand, target: Operand, weight: Operand | None = None, reduction: str = "mean"
+) -> Result:
+    """The same for probabilities `x`, which is less accurate near 0 and 1. Each logarithm stops at -100."""
+    p, t = _pair(x, target, reduction)
+    scale = _factor(p, weight, "weight")
+    if p.device == CPU and ((p < 0) | (p > 1)).any():  # a GPU gives NaN, and does not wait
+        raise ValueError("expected probabilities from 0 to 1; binary_cross_entropy_with_logits takes logits")
+
+    def logs() -> tuple[Tensor, Tensor]:
+        q = wide(p)
+        one = where(q == 0, _LEAST_LOG, maximum(log(where(q == 0, 1, q)), _LEAST_LOG))
+        return one, where(q == 1, _LEAST_LOG, log1p(-keep(q, q != 1)))
+
+    def losses() -> Tensor:
+        one, zero = logs()
+        return -(one * t + zero * (1 - narrow(t, zero.dtype)))
+
+    def to_target() -> Tensor:
+        one, zero = logs()
+        return (zero - one) * scale
+
+    def to_input() -> Tensor:
+        q = wide(p)
+        return (q - t) / maximum(q * (1 - q), _LEAST_VARIANCE) * scale
+
+    return _loss(p, t, reduction, losses() * scale, to_input, to_target, losses)

@@ -99,6 +99,21 @@ def broadcast_shape(values: Sequence[Any]) -> devices.Shape:
         ) from None
 
 
+def wide(x: Tensor) -> Tensor:
+    """`x` in the dtype that its arithmetic is done in."""
+    return x.astype(float32) if x.dtype in dtypes.HALVES else x
+
+
+def narrow(y: Tensor, dtype: DType) -> Tensor:
+    """Back from `wide`, with no record if nothing changes."""
+    return y if y.dtype == dtype else y.astype(dtype)
+
+
+def like(x: Tensor, operand: Operand | None) -> Any:
+    """An optional operand as a tensor to use with `x`."""
+    return None if operand is None else tensors(x, operand)[1]
+
+
 def tensors(*operands: Operand) -> list[Tensor]:
     """Tensors as they are, and the other operands as constants of the promoted dtype."""
     device = device_among(operands)

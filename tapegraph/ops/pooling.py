@@ -1,9 +1,8 @@
 """Pooling over windows. Backward keeps at most each window's winner, neither the input nor the output."""
 
-import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
 from tapegraph.engine.create import as_tensor, device_among
 from tapegraph.engine.op import Result, op
@@ -14,13 +13,10 @@ from tapegraph.kernels import pool as kernels
 from tapegraph.kernels.devices import Shape
 from tapegraph.kernels.window import PerAxis, Sliding, Windows, per_axis
 from tapegraph.ops import checks
-from tapegraph.ops.dimensions import Form, in_dimensions
+from tapegraph.ops.dimensions import Form, in_dimensions, recorded_as
 from tapegraph.ops.places import take
 
-R = TypeVar("R")
 OutputSize = int | Sequence[int | None]
-
-_ops: dict[str, Callable[..., Any]] = {}
 
 
 def _max_pool(
@@ -63,7 +59,7 @@ def _avg_pool(
     windows = _sliding(form, x, kernel_size, stride, padding, 1, ceil_mode)
     if divisor_override is not None and checks.integer(divisor_override, "divisor_override") == 0:
         raise ValueError("expected a divisor_override other than 0")
-    return _recorded_as(form.name, _average)(x, windows, bool(count_include_pad), divisor_override)
+    return recorded_as(form.name, _average)(x, windows, bool(count_include_pad), divisor_override)
 
 
 def _adaptive_max_pool(form: Form, x: Operand, output_size: OutputSize, return_indices: bool = False) -> Any:
@@ -81,7 +77,7 @@ def _adaptive_avg_pool(form: Form, x: Operand, output_size: OutputSize) -> Tenso
     Window i of m, along a length n, is floor(i n / m) up to ceil((i + 1) n / m).
     """
     x = form.planes(x)
-    return _recorded_as(form.name, _average)(x, _adaptive(form, x, output_size))
+    return recorded_as(form.name, _average)(x, _adaptive(form, x, output_size))
 
 
 def _max_unpool(
@@ -125,7 +121,7 @@ def _max_unpool(
     with devices.use(x.device):
         flat = given.data.reshape(*planes, math.prod(x.shape[-ndim:]))
         kept = Tensor(devices.to_device(places.last_places(flat, math.prod(size)), x.device))
-    return _recorded_as(form.name, _unpool)(x, kept, (*planes, *size))
+    return recorded_as(form.name, _unpool)(x, kept, (*planes, *size))
 
 
 max_pool1d, max_pool2d, max_pool3d = (in_dimensions(_max_pool, n) for n in (1, 2, 3))
@@ -140,7 +136,7 @@ max_unpool1d, max_unpool2d, max_unpool3d = (in_dimensions(_max_unpool, n) for n 
 
 
 def maxima(form: Form, x: Tensor, windows: Windows, return_indices: bool) -> Any:
-    return _recorded_as(form.name, _maxima)(x, windows, bool(return_indices))
+    return recorded_as(form.name, _maxima)(x, windows, bool(return_indices))
 
 
 def _sliding(
@@ -180,19 +176,6 @@ def _adaptive(form: Form, x: Tensor, output_size: OutputSize) -> Windows:
     if isinstance(wanted, Sequence) and len(wanted) == form.ndim:
         wanted = [n if m is None else m for n, m in zip(size, wanted, strict=True)]
     return window.adaptive(size, per_axis("output_size", wanted, form.ndim), x.device)
-
-
-def _recorded_as(name: str, forward: Callable[..., tuple[R, Backward]]) -> Callable[..., R]:
-    """`forward` as an op that has a public function's name on the tape."""
-    if name not in _ops:
-
-        @functools.wraps(forward)
-        def renamed(*args: Any) -> tuple[R, Backward]:
-            return forward(*args)
-
-        renamed.__name__ = name
-        _ops[name] = op(renamed, higher_order=True)
-    return _ops[name]
 
 
 def _maxima(x: Tensor, windows: Windows, return_indices: bool = False) -> tuple[Any, Backward]:
@@ -237,7 +220,7 @@ def _spread(
 ) -> Result:
     divisor = _divisor(y, windows, count_include_pad, divisor_override)
     x = Tensor(kernels.spread(y.data, windows, divisor))
-    return x, lambda gx: _recorded_as("average", _average)(gx, windows, count_include_pad, divisor_override)
+    return x, lambda gx: recorded_as("average", _average)(gx, windows, count_include_pad, divisor_override)
 
 
 def _unpool(x: Tensor, kept: Tensor, shape: Shape) -> Result:

@@ -9,6 +9,7 @@ from tapegraph.kernels.dtypes import DType, DTypeLike
 from tapegraph.ops import checks
 from tapegraph.ops.compare import keep
 from tapegraph.ops.creation import ShapeLike, construct
+from tapegraph.ops.dimensions import Form, in_dimensions, recorded_as
 
 _WIDEST_RANGE = 2**53
 
@@ -66,15 +67,29 @@ def randperm(n: int, device: str | None = None) -> Tensor:
         return Tensor(keys.data.argsort(kind="stable"))
 
 
+def _drop(x: Tensor, p: float, training: bool, shared_axes: int) -> Result:
+    checks.require_float(x)
+    checks.require_probability(p)
+    if not training or p == 0:
+        return x.detach(), lambda gy: gy
+    kept = rand(x.shape[: x.ndim - shared_axes] + (1,) * shared_axes, device=x.device) >= p
+    scale = 1 / (1 - float(p)) if p < 1 else 0.0
+    return keep(x, kept) * scale, lambda gy: keep(gy, kept) * scale
+
+
 @op(higher_order=True)
 def dropout(x: Operand, p: float = 0.5, training: bool = True) -> Result:
     """Zero each element with probability `p`, and scale the rest by 1 / (1 - p)."""
-    x = as_tensor(x)
-    checks.require_float(x)
-    if not 0 <= p <= 1:
-        raise ValueError(f"expected a probability from 0 to 1, got {p}")
-    if not training or p == 0:
-        return x.detach(), lambda gy: gy
-    kept = rand(x.shape, device=x.device) >= p
-    scale = 1 / (1 - float(p)) if p < 1 else 0.0
-    return keep(x, kept) * scale, lambda gy: keep(gy, kept) * scale
+    return _drop(as_tensor(x), p, training, 0)
+
+
+def _dropout(form: Form, x: Operand, p: float = 0.5, training: bool = True) -> Tensor:
+    """`dropout` of whole channels of x (N, C, {axes}) or (C, {axes})."""
+    return recorded_as(form.name, _drop_channels)(form.planes(x), p, training, form.ndim)
+
+
+def _drop_channels(x: Tensor, p: float = 0.5, training: bool = True, _ndim: int = 0) -> Result:
+    return _drop(x, p, training, _ndim)
+
+
+dropout1d, dropout2d, dropout3d = (in_dimensions(_dropout, n) for n in (1, 2, 3))

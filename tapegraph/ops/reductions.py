@@ -19,6 +19,7 @@ from tapegraph.ops.compare import isnan, keep, where
 from tapegraph.ops.creation import ones_like
 from tapegraph.ops.joining import concatenate, split
 from tapegraph.ops.layout import broadcast_to, flip, moveaxis
+from tapegraph.ops.operands import wide
 
 
 class _Reduction:
@@ -64,10 +65,6 @@ class _Reduction:
     def require_elements(self) -> None:
         if self.count == 0:
             raise ValueError(f"expected at least one element along axes {self.axes}, got shape {self.shape}")
-
-
-def _wide(x: Tensor) -> Tensor:
-    return x.astype(dtypes.float32) if x.dtype in dtypes.HALVES else x
 
 
 @op(higher_order=True)
@@ -167,7 +164,7 @@ def all(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Result:
 
 def _scaled_deviations(x: Tensor, reduction: _Reduction, ddof: float) -> Tensor:
     """Half the gradient of the variance."""
-    x = _wide(x)
+    x = wide(x)
     return (x - mean(x, reduction.axes, keepdims=True)) / builtins.max(reduction.count - ddof, 0)
 
 
@@ -189,7 +186,7 @@ def std(x: Operand, axis: Axes = None, *, ddof: float = 0, keepdims: bool = Fals
     return (
         y,
         lambda gy: (
-            _scaled_deviations(x, reduction, ddof) * reduction.align(_wide(gy) / where(y == 0, math.inf, y))
+            _scaled_deviations(x, reduction, ddof) * reduction.align(wide(gy) / where(y == 0, math.inf, y))
         ),
     )
 

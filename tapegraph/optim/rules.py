@@ -48,6 +48,8 @@ class SGD(Optimizer):
 class Adam(Optimizer):
     """Adam (Kingma and Ba, 2015). `weight_decay` is added to the gradient."""
 
+    _decouples = False
+
     def __init__(
         self,
         params: Params,
@@ -62,12 +64,15 @@ class Adam(Optimizer):
         settings = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         super().__init__(params, {**settings, "amsgrad": amsgrad, "maximize": maximize})
 
+    def add_param_group(self, group: Group) -> None:
+        # It is kept with the settings so that one kind's state is not loaded into the other.
+        super().add_param_group({"decoupled_weight_decay": self._decouples, **group})
+
     def _check(self, group: Group) -> None:
         super()._check(group)
-        if group.get("decoupled_weight_decay") and group["weight_decay"]:
-            raise ValueError(
-                f"{self._name}: expected weight decay that is added to the gradient, got AdamW's"
-            )
+        if group.get("decoupled_weight_decay", self._decouples) != self._decouples and group["weight_decay"]:
+            other = "Adam" if self._decouples else "AdamW"
+            raise ValueError(f"{self._name}: expected its own kind of weight decay, got {other}'s")
         if len(group["betas"]) != 2 or not all(0 <= beta < 1 for beta in group["betas"]):
             raise ValueError(
                 f"{self._name}: expected two betas, at least 0 and below 1, got {group['betas']}"
@@ -75,12 +80,80 @@ class Adam(Optimizer):
 
     def _update(self, weight: Array, gradient: Array, state: dict[str, Any], group: Group) -> None:
         names = ["exp_avg", "exp_avg_sq", "max_exp_avg_sq"][: 3 if group["amsgrad"] else 2]
-        for name in names:
-            if name not in state:
-                state[name] = Tensor(xp_of(weight).zeros_like(weight))
-        if group["weight_decay"]:
+        if group["weight_decay"] and self._decouples:
+            weight *= 1 - float(group["lr"]) * float(group["weight_decay"])
+        elif group["weight_decay"]:
             gradient = gradient + float(group["weight_decay"]) * weight
         state["step"] = step = state.get("step", 0) + 1
         beta1, beta2 = map(float, group["betas"])
-        moments = [state[name].data for name in names]
+        moments = [_kept(state, name, weight) for name in names]
         adam.update(weight, gradient, moments, step, float(group["lr"]), (beta1, beta2), float(group["eps"]))
+
+
+class AdamW(Adam):
+    """Adam whose `weight_decay` shrinks the weights directly (Loshchilov and Hutter, 2019)."""
+
+    _decouples = True
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+    ) -> None:
+        super().__init__(params, lr, betas, eps, weight_decay, amsgrad, maximize=maximize)
+
+
+class RMSprop(Optimizer):
+    """Divides the gradient by its running root mean square, or by its running deviation if `centered`."""
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-2,
+        alpha: float = 0.99,
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        momentum: float = 0,
+        centered: bool = False,
+        *,
+        maximize: bool = False,
+    ) -> None:
+        settings = {"lr": lr, "alpha": alpha, "eps": eps, "weight_decay": weight_decay, "momentum": momentum}
+        super().__init__(params, {**settings, "centered": centered, "maximize": maximize})
+
+    def _check(self, group: Group) -> None:
+        super()._check(group)
+        if not 0 <= group["alpha"] <= 1:
+            raise ValueError(f"RMSprop: expected alpha from 0 to 1, got {group['alpha']}")
+
+    def _update(self, weight: Array, gradient: Array, state: dict[str, Any], group: Group) -> None:
+        xp, rate = xp_of(weight), 1 - float(group["alpha"])
+        if group["weight_decay"]:
+            gradient = gradient + float(group["weight_decay"]) * weight
+        state["step"] = state.get("step", 0) + 1
+        square = _kept(state, "square_avg", weight)
+        square += rate * (gradient * gradient - square)
+        if group["centered"]:
+            mean = _kept(state, "grad_avg", weight)
+            mean += rate * (gradient - mean)
+            square = xp.maximum(square - mean * mean, 0)  # rounding can take a steady gradient's below 0
+        change = gradient / (xp.sqrt(square) + float(group["eps"]))
+        if group["momentum"]:
+            velocity = _kept(state, "momentum_buffer", weight)
+            velocity *= float(group["momentum"])
+            velocity += change
+            change = velocity
+        weight -= float(group["lr"]) * change
+
+
+def _kept(state: dict[str, Any], name: str, weight: Array) -> Array:
+    """A running value, which starts at 0."""
+    if name not in state:
+        state[name] = Tensor(xp_of(weight).zeros_like(weight))
+    return state[name].data

@@ -1,0 +1,97 @@
+"""Notes what a function changes, so that it can run again from where it began and leave no trace."""
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+from tapegraph.engine import writes
+from tapegraph.kernels import devices, random
+from tapegraph.kernels.devices import Array
+
+_UNSET = object()
+
+
+class _Local(threading.local):
+    def __init__(self) -> None:
+        self.running: tuple[Journal, ...] = ()  # those whose function has not returned
+        self.waiting: weakref.WeakSet[Journal] = weakref.WeakSet()  # those, and all that may yet be rewound
+
+
+_local = _Local()
+
+
+class Journal:
+    """The function's random draws, the memory that it writes, and the attributes set since it began."""
+
+    def __init__(self) -> None:
+        self._draws: list[random.Draw] = []
+        self._memory: dict[int, tuple[weakref.ref[Array], Array, int]] = {}  # by id: owner, values, stamp
+        self._attributes: dict[tuple[int, str], tuple[object, Any]] = {}  # by id and name: owner, value
+        self._new: set[int] = set()  # the ids of owners made since, which have no past to go back to
+
+    @contextlib.contextmanager
+    def keeping(self) -> Iterator[None]:
+        before, _local.running = _local.running, (*_local.running, self)
+        _local.waiting.add(self)
+        try:
+            with random.noting(self._draws):
+                yield
+        finally:
+            _local.running = before
+
+    def forget_freed_memory(self) -> None:
+        self._memory = {key: entry for key, entry in self._memory.items() if entry[0]() is not None}
+
+    def wrote(self, array: Array) -> bool:
+        owner = devices.owner_of(array)
+        return id(owner) in self._memory and self._memory[id(owner)][0]() is owner
+
+    @contextlib.contextmanager
+    def rewound(self) -> Iterator[None]:
+        """Things are as they were at the start. Afterwards they are as they are now, whatever was done."""
+        outside, present = (_local.running, _local.waiting), Journal()
+        _local.running, _local.waiting = (present,), weakref.WeakSet([present])
+        try:
+            self._restore()
+            _local.running = ()  # other memory that it writes is new, and its closures may need that
+            with random.replaying(self._draws):
+                yield
+        finally:
+            _local.running, _local.waiting = (), weakref.WeakSet()
+            present._restore()
+            _local.running, _local.waiting = outside
+
+    def _note(self, owner: object, name: str) -> None:
+        self._attributes.setdefault((id(owner), name), (owner, vars(owner).get(name, _UNSET)))
+
+    def _restore(self) -> None:
+        for reference, values, stamp in self._memory.values():
+            if (owner := reference()) is not None:
+                before_write(owner)
+                devices.write(owner, values)
+                writes.set_stamp(owner, stamp)
+        for (_, name), (owner, value) in self._attributes.items():
+            for journal in _local.waiting:
+                journal._note(owner, name)
+            if value is _UNSET:
+                vars(owner).pop(name, None)
+            else:
+                vars(owner)[name] = value
+
+
+def before_write(array: Array) -> None:
+    for journal in _local.running:
+        if not journal.wrote(array):
+            owner = devices.owner_of(array)
+            with devices.use(devices.device_of(owner)):
+                journal._memory[id(owner)] = weakref.ref(owner), owner.copy(), writes.stamp_of(owner)
+
+
+def before_setting(owner: object, name: str) -> None:
+    for journal in _local.waiting:
+        if not vars(owner) and not hasattr(type(owner), name):
+            journal._new.add(id(owner))
+        elif id(owner) not in journal._new:
+            journal._note(owner, name)

@@ -1,0 +1,132 @@
+"""An LSTM's or a GRU's pass along packed sequences: a matrix product and one kernel a step.
+
+A *step* is the slice of rows that it owns. Those belong to the first sequences of the batch, so the state
+of a sequence that has ended, or not yet begun, stays as it is. A GRU has no `c`, and passes `h` for it.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from tapegraph.kernels import launcher
+from tapegraph.kernels.devices import Array, xp_of
+from tapegraph.kernels.launcher import Kernel
+
+
+class Trail(NamedTuple):
+    """What backward needs of each row. See recurrent.cu."""
+
+    gates: Array
+    before: Array
+    memory: Array
+
+
+def forward(
+    gates: Array, weight: Array, bias: Array, h: Array, c: Array, steps: Sequence[slice]
+) -> tuple[Array, Trail]:
+    """The outputs. It takes over `gates`, the input's share, and leaves the last state in `h` and `c`."""
+    width = h.shape[1]
+    y, before, memory = (xp_of(h).empty((len(gates), width), h.dtype) for _ in range(3))
+    for rows in steps:
+        live = h[: rows.stop - rows.start]
+        hidden = live @ weight.T
+        out = y[rows], gates[rows], before[rows], memory[rows], live, c[: len(live)]
+        if launcher.launches(h):
+            _STEP(hidden, bias, width, out=out, Lstm=c is not h)
+        else:
+            (_gru_step if c is h else _lstm_step)(hidden + bias, *out)
+    return y, Trail(gates, before, memory)
+
+
+def backward(
+    gy: Array, trail: Trail, weight: Array, gh: Array, gc: Array, steps: Sequence[slice]
+) -> tuple[Array, Array]:
+    """The gradients of the input's and the hidden state's shares. `gh` and `gc` go from last to first."""
+    to_input = xp_of(gh).empty_like(trail.gates)
+    to_hidden = xp_of(gh).empty_like(to_input) if gc is gh else to_input
+    for rows in reversed(steps):
+        live = gh[: rows.stop - rows.start]
+        given = gy[rows], trail.gates[rows], trail.before[rows], trail.memory[rows]
+        out = live, gc[: len(live)], to_input[rows], to_hidden[rows]
+        if launcher.launches(gh):
+            _STEP_BACK(*given, gh.shape[1], out=out, Lstm=gc is not gh)
+        else:
+            (_gru_step_back if gc is gh else _lstm_step_back)(*given, *out)
+        live += out[3] @ weight
+    return to_input, to_hidden
+
+
+def _each_gate(gates: Array, count: int) -> Array:
+    return gates.reshape(len(gates), count, gates.shape[1] // count).swapaxes(0, 1)
+
+
+def _squash(x: Array) -> None:
+    """The sigmoid, in place. SciPy's takes several times as long."""
+    with np.errstate(over="ignore"):
+        np.divide(1, np.exp(-x) + 1, out=x)
+
+
+def _lstm_step(
+    hidden: Array, y: Array, gates: Array, before: Array, memory: Array, h: Array, c: Array
+) -> None:
+    gates += hidden
+    admit, forget, candidate, output = _each_gate(gates, 4)
+    squashed = np.tanh(candidate)
+    _squash(gates)
+    candidate[...], before[...], memory[...] = squashed, h, c
+    c *= forget
+    c += admit * squashed
+    y[...] = np.multiply(output, np.tanh(c), out=h)
+
+
+def _gru_step(
+    hidden: Array, y: Array, gates: Array, before: Array, memory: Array, h: Array, _: Array
+) -> None:
+    each, own = _each_gate(gates, 3), _each_gate(hidden, 3)
+    each[:2] += own[:2]
+    _squash(each[:2])
+    reset, update, candidate = each
+    np.tanh(candidate + reset * own[2], out=candidate)
+    before[...], memory[...] = h, own[2]
+    y[...] = np.add(candidate, update * (h - candidate), out=h)
+
+
+def _lstm_step_back(
+    gy: Array, gates: Array, _: Array, memory: Array, gh: Array, gc: Array, to_input: Array, __: Array
+) -> None:
+    (admit, forget, candidate, output), slopes = _each_gate(gates, 4), _each_gate(to_input, 4)
+    g, squashed = gy + gh, np.tanh(forget * memory + admit * candidate)
+    gc += g * output * (1 - squashed * squashed)
+    np.multiply(gates, 1 - gates, out=to_input)
+    slopes[0] *= gc * candidate
+    slopes[1] *= gc * memory
+    slopes[2] = gc * admit * (1 - candidate * candidate)
+    slopes[3] *= g * squashed
+    gc *= forget
+    gh[...] = 0
+
+
+def _gru_step_back(
+    gy: Array,
+    gates: Array,
+    before: Array,
+    memory: Array,
+    gh: Array,
+    _: Array,
+    to_input: Array,
+    to_hidden: Array,
+) -> None:
+    (reset, update, candidate), slopes, g = _each_gate(gates, 3), _each_gate(to_input, 3), gy + gh
+    slopes[2] = g * (1 - update) * (1 - candidate * candidate)
+    slopes[1] = g * (before - candidate) * update * (1 - update)
+    slopes[0] = slopes[2] * memory * reset * (1 - reset)
+    to_hidden[...] = to_input
+    _each_gate(to_hidden, 3)[2] *= reset
+    np.multiply(g, update, out=gh)
+
+
+_SOURCE = Path(__file__).with_suffix(".cu")
+_STEP = Kernel(_SOURCE, "step")
+_STEP_BACK = Kernel(_SOURCE, "step_back")

@@ -1,0 +1,176 @@
+"""Activation layers. Each calls the op of the same name. `inplace` is accepted, and has no effect."""
+
+from typing import Any
+
+from tapegraph.engine.tensor import Operand, Tensor
+from tapegraph.kernels.dtypes import DTypeLike
+from tapegraph.nn.base import Layer, blank
+from tapegraph.ops.activations import (
+    celu,
+    elu,
+    gelu,
+    glu,
+    hardsigmoid,
+    hardswish,
+    hardtanh,
+    leaky_relu,
+    log_softmax,
+    logsigmoid,
+    mish,
+    prelu,
+    relu,
+    relu6,
+    selu,
+    silu,
+    softmax,
+    softplus,
+    softsign,
+)
+from tapegraph.ops.maths import sigmoid, tanh
+
+
+class _Fixed(Layer):
+    def forward(self, x: Operand) -> Any:
+        return self._op(x)
+
+
+class _Inplace(_Fixed):
+    def __init__(self, inplace: bool = False) -> None:
+        self.inplace = inplace
+
+
+class _Exponential(Layer):
+    def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
+        self.alpha, self.inplace = alpha, inplace
+
+    def forward(self, x: Operand) -> Any:
+        return self._op(x, self.alpha)
+
+
+class _AlongAxis(Layer):
+    def __init__(self, axis: int = -1) -> None:
+        self.axis = axis
+
+    def forward(self, x: Operand) -> Any:
+        return self._op(x, self.axis)
+
+
+class Tanh(_Fixed, op=tanh):
+    """`tanh`."""
+
+
+class Sigmoid(_Fixed, op=sigmoid):
+    """`sigmoid`."""
+
+
+class LogSigmoid(_Fixed, op=logsigmoid):
+    """`logsigmoid`."""
+
+
+class Softsign(_Fixed, op=softsign):
+    """`softsign`."""
+
+
+class ReLU(_Inplace, op=relu):
+    """`relu`."""
+
+
+class ReLU6(_Inplace, op=relu6):
+    """`relu6`."""
+
+
+class SELU(_Inplace, op=selu):
+    """`selu`."""
+
+
+class SiLU(_Inplace, op=silu):
+    """`silu`."""
+
+
+class Mish(_Inplace, op=mish):
+    """`mish`."""
+
+
+class Hardsigmoid(_Inplace, op=hardsigmoid):
+    """`hardsigmoid`."""
+
+
+class Hardswish(_Inplace, op=hardswish):
+    """`hardswish`."""
+
+
+class ELU(_Exponential, op=elu):
+    """`elu`."""
+
+
+class CELU(_Exponential, op=celu):
+    """`celu`."""
+
+
+class Softmax(_AlongAxis, op=softmax):
+    """`softmax`."""
+
+
+class LogSoftmax(_AlongAxis, op=log_softmax):
+    """`log_softmax`."""
+
+
+class GLU(_AlongAxis, op=glu):
+    """`glu`."""
+
+
+class GELU(Layer):
+    """`gelu`."""
+
+    def __init__(self, approximate: str = "none") -> None:
+        self.approximate = approximate
+
+    def forward(self, x: Operand) -> Tensor:
+        return gelu(x, self.approximate)
+
+
+class LeakyReLU(Layer):
+    """`leaky_relu`."""
+
+    def __init__(self, negative_slope: float = 0.01, inplace: bool = False) -> None:
+        self.negative_slope, self.inplace = negative_slope, inplace
+
+    def forward(self, x: Operand) -> Tensor:
+        return leaky_relu(x, self.negative_slope)
+
+
+class PReLU(Layer):
+    """`prelu`, with `num_parameters` slopes that start at `init`."""
+
+    def __init__(
+        self, num_parameters: int = 1, init: float = 0.25, device: str | None = None, dtype: DTypeLike = None
+    ) -> None:
+        self.num_parameters, self.init = num_parameters, init
+        self.weight = blank((num_parameters,), device, dtype)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        self.weight.assign(self.init)
+
+    def forward(self, x: Operand) -> Tensor:
+        return prelu(x, self.weight)
+
+
+class Softplus(Layer):
+    """`softplus`."""
+
+    def __init__(self, beta: float = 1.0, threshold: float = 20.0) -> None:
+        self.beta, self.threshold = beta, threshold
+
+    def forward(self, x: Operand) -> Tensor:
+        return softplus(x, self.beta, self.threshold)
+
+
+class Hardtanh(Layer):
+    """`hardtanh`."""
+
+    def __init__(self, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> None:
+        self.min_val, self.max_val, self.inplace = min_val, max_val, inplace
+
+    def forward(self, x: Operand) -> Tensor:
+        return hardtanh(x, self.min_val, self.max_val)

@@ -1,0 +1,125 @@
+"""Losses as layers. Each calls its op, and keeps that op's weights as buffers."""
+
+from typing import Any
+
+from tapegraph.engine.tensor import Operand, Tensor
+from tapegraph.nn.base import Layer
+from tapegraph.ops import checks
+from tapegraph.ops.class_losses import cross_entropy, nll_loss
+from tapegraph.ops.losses import (
+    REDUCTIONS,
+    binary_cross_entropy,
+    binary_cross_entropy_with_logits,
+    huber_loss,
+    l1_loss,
+    mse_loss,
+    smooth_l1_loss,
+)
+
+
+class _Loss(Layer):
+    weight: Tensor | None
+
+    def __init__(self, reduction: str = "mean") -> None:
+        checks.require_choice(reduction, "reduction", REDUCTIONS)
+        self.reduction = reduction
+
+    def forward(self, x: Operand, target: Operand) -> Any:
+        return self._op(x, target, reduction=self.reduction, **self._settings())
+
+    def _settings(self) -> dict[str, Any]:
+        return {}
+
+
+class MSELoss(_Loss, op=mse_loss):
+    """`mse_loss`."""
+
+
+class L1Loss(_Loss, op=l1_loss):
+    """`l1_loss`."""
+
+
+class HuberLoss(_Loss, op=huber_loss):
+    """`huber_loss`."""
+
+    def __init__(self, reduction: str = "mean", delta: float = 1.0) -> None:
+        super().__init__(reduction)
+        self.delta = delta
+
+    def _settings(self) -> dict[str, Any]:
+        return {"delta": self.delta}
+
+
+class SmoothL1Loss(_Loss, op=smooth_l1_loss):
+    """`smooth_l1_loss`."""
+
+    def __init__(self, reduction: str = "mean", beta: float = 1.0) -> None:
+        super().__init__(reduction)
+        self.beta = beta
+
+    def _settings(self) -> dict[str, Any]:
+        return {"beta": self.beta}
+
+
+class BCELoss(_Loss, op=binary_cross_entropy):
+    """`binary_cross_entropy`."""
+
+    def __init__(self, weight: Operand | None = None, *, reduction: str = "mean") -> None:
+        super().__init__(reduction)
+        self.register_buffer("weight", weight)
+
+    def _settings(self) -> dict[str, Any]:
+        return {"weight": self.weight}
+
+
+class BCEWithLogitsLoss(_Loss, op=binary_cross_entropy_with_logits):
+    """`binary_cross_entropy_with_logits`."""
+
+    pos_weight: Tensor | None
+
+    def __init__(
+        self, weight: Operand | None = None, *, reduction: str = "mean", pos_weight: Operand | None = None
+    ) -> None:
+        super().__init__(reduction)
+        self.register_buffer("weight", weight)
+        self.register_buffer("pos_weight", pos_weight)
+
+    def _settings(self) -> dict[str, Any]:
+        return {"weight": self.weight, "pos_weight": self.pos_weight}
+
+
+class NLLLoss(_Loss, op=nll_loss):
+    """`nll_loss`."""
+
+    def __init__(
+        self, weight: Operand | None = None, *, ignore_index: int = -100, reduction: str = "mean"
+    ) -> None:
+        super().__init__(reduction)
+        self.register_buffer("weight", weight)
+        self.ignore_index = ignore_index
+
+    def _settings(self) -> dict[str, Any]:
+        return {"weight": self.weight, "ignore_index": self.ignore_index}
+
+
+class CrossEntropyLoss(_Loss, op=cross_entropy):
+    """`cross_entropy`."""
+
+    def __init__(
+        self,
+        weight: Operand | None = None,
+        *,
+        ignore_index: int = -100,
+        reduction: str = "mean",
+        label_smoothing: float = 0.0,
+    ) -> None:
+        super().__init__(reduction)
+        self.register_buffer("weight", weight)
+        self.ignore_index, self.label_smoothing = ignore_index, label_smoothing
+
+    def _settings(self) -> dict[str, Any]:
+        return {
+            "weight": self.weight,
+            "ignore_index": self.ignore_index,
+            "label_smoothing": self.label_smoothing,
+        }

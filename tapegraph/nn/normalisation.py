@@ -1,0 +1,201 @@
+"""Normalisation layers. Each calls the op of the same name. A weight starts at 1, and a bias at 0."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tapegraph.engine.create import as_tensor
+from tapegraph.engine.tensor import Operand, Tensor
+from tapegraph.kernels import dtypes
+from tapegraph.kernels.dtypes import DTypeLike
+from tapegraph.nn.base import Layer, blank
+from tapegraph.nn.module import Parameter
+from tapegraph.ops import checks, creation, normalisation
+from tapegraph.ops.dimensions import Form
+
+
+class _Affine(Layer):
+    bias: Parameter | None = None
+
+    def _create(
+        self, shape: tuple[int, ...], weight: bool, bias: bool, device: str | None, dtype: DTypeLike
+    ) -> None:
+        self.weight = blank(shape, device, dtype) if weight else None
+        if weight:
+            self.bias = blank(shape, device, dtype) if bias else None
+        _Affine.reset_parameters(self)
+
+    def reset_parameters(self) -> None:
+        for x, value in (self.weight, 1), (self.bias, 0):
+            if x is not None:
+                x.assign(value)
+
+
+class LayerNorm(_Affine):
+    """`layer_norm`."""
+
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float = 1e-5,
+        elementwise_affine: bool = True,
+        bias: bool = True,
+        device: str | None = None,
+        dtype: DTypeLike = None,
+    ) -> None:
+        self.normalized_shape = checks.shape_of(normalized_shape)
+        self.eps, self.elementwise_affine = eps, elementwise_affine
+        self._create(self.normalized_shape, elementwise_affine, bias, device, dtype)
+
+    def forward(self, x: Operand) -> Tensor:
+        return normalisation.layer_norm(x, self.normalized_shape, self.weight, self.bias, self.eps)
+
+
+class RMSNorm(_Affine):
+    """`rms_norm`. It has no bias."""
+
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float | None = None,
+        elementwise_affine: bool = True,
+        device: str | None = None,
+        dtype: DTypeLike = None,
+    ) -> None:
+        self.normalized_shape = checks.shape_of(normalized_shape)
+        self.eps, self.elementwise_affine = eps, elementwise_affine
+        self._create(self.normalized_shape, elementwise_affine, False, device, dtype)
+
+    def forward(self, x: Operand) -> Tensor:
+        return normalisation.rms_norm(x, self.normalized_shape, self.weight, self.eps)
+
+
+class GroupNorm(_Affine):
+    """`group_norm`."""
+
+    def __init__(
+        self,
+        num_groups: int,
+        num_channels: int,
+        eps: float = 1e-5,
+        affine: bool = True,
+        device: str | None = None,
+        dtype: DTypeLike = None,
+        *,
+        bias: bool = True,
+    ) -> None:
+        if checks.integer(num_groups, "num_groups") < 1 or num_channels % num_groups:
+            raise ValueError(f"expected num_groups to divide the {num_channels} channels, got {num_groups}")
+        self.num_groups, self.num_channels, self.eps, self.affine = num_groups, num_channels, eps, affine
+        self._create((num_channels,), affine, bias, device, dtype)
+
+    def forward(self, x: Operand) -> Tensor:
+        return normalisation.group_norm(x, self.num_groups, self.weight, self.bias, self.eps)
+
+
+class _ByChannel(_Affine):
+    running_mean: Any
+    running_var: Any
+    num_batches_tracked: Any
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        device: str | None = None,
+        dtype: DTypeLike = None,
+        *,
+        bias: bool = True,
+    ) -> None:
+        self.num_features, self.eps, self.momentum = num_features, eps, momentum
+        self.affine, self.track_running_stats = affine, track_running_stats
+        self._create((num_features,), affine, bias, device, dtype)
+        for name, shape, kind in (
+            ("running_mean", (num_features,), dtype),
+            ("running_var", (num_features,), dtype),
+            ("num_batches_tracked", (), dtypes.int64),
+        ):
+            self.register_buffer(name, creation.empty(shape, kind, device) if track_running_stats else None)
+        self.reset_running_stats()
+
+    def reset_running_stats(self) -> None:
+        for x, value in (self.running_mean, 0), (self.running_var, 1), (self.num_batches_tracked, 0):
+            if x is not None:
+                x.assign(value)
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        self.reset_running_stats()
+
+    def _normalise(self, x: Tensor, momentum: Any) -> Any:
+        is_running = self.running_mean is not None and (self.track_running_stats or not self.training)
+        running = (self.running_mean, self.running_var) if is_running else (None, None)
+        return self._op(
+            x, *running, self.weight, self.bias, self.training or not is_running, momentum, self.eps
+        )
+
+    def _input(self, x: Operand) -> Tensor:
+        held = self.weight if self.weight is not None else self.running_mean
+        return as_tensor(x, None if held is None else held.device)
+
+
+class _BatchNorm(_ByChannel, op=normalisation.batch_norm):
+    def forward(self, x: Operand) -> Any:
+        x, form = self._input(x), Form(type(self).__name__, self._ndim)
+        if x.ndim != self._ndim + 2 and (self._ndim, x.ndim) != (1, 2):
+            shapes = f"(N, C, {form.axes})" + " or (N, C)" * (self._ndim == 1)
+            raise ValueError(f"{form.name}: expected an input {shapes}, got {x.shape}")
+        if not (self.training and self.track_running_stats and self.num_batches_tracked is not None):
+            return self._normalise(x, 0.0)
+        count = self.num_batches_tracked + 1
+        y = self._normalise(x, 1.0 / count.astype("float64") if self.momentum is None else self.momentum)
+        self.num_batches_tracked.assign(count)
+        return y
+
+
+class _InstanceNorm(_ByChannel, op=normalisation.instance_norm):
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = False,
+        track_running_stats: bool = False,
+        device: str | None = None,
+        dtype: DTypeLike = None,
+        *,
+        bias: bool = True,
+    ) -> None:
+        super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype, bias=bias)
+
+    def forward(self, x: Operand) -> Any:
+        x = Form(type(self).__name__, self._ndim).planes(self._input(x))
+        is_batch = x.ndim == self._ndim + 2
+        y = self._normalise(x if is_batch else x[None], self.momentum or 0.0)
+        return y if is_batch else y[0]
+
+
+class BatchNorm1d(_BatchNorm, ndim=1):
+    """`batch_norm` of (N, C) or (N, C, L). With `momentum=None`, all past batches weigh alike."""
+
+
+class BatchNorm2d(_BatchNorm, ndim=2):
+    """`batch_norm` of (N, C, H, W). After `eval()` it uses the running statistics, if it tracks them."""
+
+
+class BatchNorm3d(_BatchNorm, ndim=3):
+    """`batch_norm` of (N, C, D, H, W). After `eval()` it uses the running statistics, if it tracks them."""
+
+
+class InstanceNorm1d(_InstanceNorm, ndim=1):
+    """`instance_norm` of (N, C, L) or (C, L)."""
+
+
+class InstanceNorm2d(_InstanceNorm, ndim=2):
+    """`instance_norm` of (N, C, H, W) or (C, H, W)."""
+
+
+class InstanceNorm3d(_InstanceNorm, ndim=3):
+    """`instance_norm` of (N, C, D, H, W) or (C, D, H, W)."""

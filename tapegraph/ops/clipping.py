@@ -1,0 +1,78 @@
+"""Limits on the gradients in `.grad`. Both write in place, and skip a tensor that has none."""
+
+import math
+import warnings
+from collections.abc import Iterable, Iterator
+
+from tapegraph.engine.errors import named
+from tapegraph.engine.state import no_grad
+from tapegraph.engine.tensor import Tensor
+from tapegraph.kernels import devices, dtypes
+from tapegraph.kernels.reduce import norm
+from tapegraph.ops.compare import minimum
+from tapegraph.ops.creation import zeros
+from tapegraph.ops.joining import stack
+from tapegraph.ops.operands import wide
+
+_GUARD = 1e-6  # PyTorch's, against a norm of 0
+
+
+@named
+@no_grad()
+def clip_grad_norm_(
+    parameters: Tensor | Iterable[Tensor],
+    max_norm: float,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+) -> Tensor:
+    """Scale all the gradients alike, so that together their norm is at most `max_norm`. Returns what it was.
+
+    It does not wait for a GPU, except to honour `error_if_nonfinite`.
+    """
+    order, gradients = float(norm_type), _gradients(parameters)
+    if not (max_norm >= 0 and order > 0):
+        raise ValueError(
+            f"expected max_norm of at least 0 and norm_type above 0, got {max_norm} and {norm_type}"
+        )
+    if not gradients:
+        return zeros(())
+    total = _norm(stack([_norm(each, order).to(gradients[0].device) for each in gradients]), order)
+    if error_if_nonfinite and not math.isfinite(total.item()):
+        raise RuntimeError(f"the gradients' norm is {total.item()}; tg.Graph(check_nan=True) finds the cause")
+    scale = minimum(max_norm / (total + _GUARD), 1.0)
+    if scale.device != devices.CPU or scale.item() != 1:
+        for each in gradients:
+            each.assign(wide(each) * scale.to(each.device).astype(dtypes.accumulator(each.dtype)))
+    return total.astype(dtypes.accumulator(gradients[0].dtype))
+
+
+@named
+@no_grad()
+def clip_grad_value_(parameters: Tensor | Iterable[Tensor], clip_value: float) -> None:
+    """Limit each element of each gradient to within `clip_value` of 0."""
+    if not clip_value >= 0:
+        raise ValueError(f"expected clip_value of at least 0, got {clip_value}")
+    for each in _gradients(parameters):
+        each.assign(each.clip(-clip_value, clip_value))
+
+
+def _gradients(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
+    """A tensor that is listed twice counts once."""
+    if not isinstance(parameters, Iterable):
+        raise TypeError(f"expected tensors, such as model.parameters(), got {type(parameters).__name__}")
+    given = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    if not given and isinstance(parameters, Iterator):
+        warnings.warn(
+            "got an iterator with no parameters left, so nothing is clipped; call model.parameters() again",
+            stacklevel=5,
+        )
+    for x in given:
+        if not isinstance(x, Tensor):
+            raise TypeError(
+                f"expected tensors, such as model.parameters(), got {type(x).__name__} among them"
+            )
+    return [x.grad for x in dict.fromkeys(given) if x.grad is not None]
+
+
+def _norm(x: Tensor, order: float) -> Tensor:
+    return Tensor(norm(x.data, order))

@@ -1,0 +1,91 @@
+"""Schedules for the learning rate. Make one after its optimizer, and call `step` after each of that one's."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from tapegraph.engine.errors import named
+from tapegraph.ops import checks
+from tapegraph.optim.optimizer import Optimizer
+
+__all__ = ["LambdaLR", "WarmupCosine", "WarmupInverseSqrt"]
+
+
+class LambdaLR:
+    """Sets each group's rate to the one it began with, times `lr_lambda` of the number of steps taken."""
+
+    def __init__(self, optimizer: Optimizer, lr_lambda: Callable[[int], float]) -> None:
+        if not isinstance(optimizer, Optimizer):
+            raise TypeError(f"{type(self).__name__}: expected an optimizer, got {type(optimizer).__name__}")
+        self.optimizer, self._factor = optimizer, lr_lambda
+        self._go_to(0, [])
+
+    def step(self) -> None:
+        self._go_to(self.last_epoch + 1, self.base_lrs)
+
+    def get_last_lr(self) -> list[float]:
+        """Each group's rate for the next step."""
+        return [group["lr"] for group in self.optimizer.param_groups]
+
+    def state_dict(self) -> dict[str, Any]:
+        """The steps taken and the first rates. The schedule's shape comes from its constructor."""
+        return {"last_epoch": self.last_epoch, "base_lrs": list(self.base_lrs)}
+
+    @named
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Go back to a snapshot, and set the optimizer's rates to match."""
+        if not isinstance(state_dict, Mapping) or not {"last_epoch", "base_lrs"} <= set(state_dict):
+            raise ValueError("expected a schedule's state_dict, with the keys 'last_epoch' and 'base_lrs'")
+        rates, groups = list(map(float, state_dict["base_lrs"])), len(self.optimizer.param_groups)
+        if len(rates) != groups:
+            raise ValueError(f"expected the rates of {groups} groups, got {len(rates)}")
+        self._go_to(checks.count(state_dict["last_epoch"], "last_epoch", 0), rates)
+
+    def _go_to(self, steps: int, base_lrs: list[float]) -> None:
+        factor, groups = float(self._factor(steps)), self.optimizer.param_groups
+        if not 0 <= factor < math.inf:
+            raise ValueError(
+                f"{type(self).__name__}: expected a factor of at least 0, got {factor} at step {steps}"
+            )
+        self.last_epoch: int = steps
+        self.base_lrs: list[float] = base_lrs + [group["lr"] for group in groups[len(base_lrs) :]]
+        for group, rate in zip(groups, self.base_lrs, strict=True):
+            group["lr"] = rate * factor
+
+
+class WarmupCosine(LambdaLR):
+    """The rate rises evenly for `warmup_steps`, and then falls along half a cosine.
+
+    The first step has 1 / `warmup_steps` of it. After `total_steps`, it stays at `final_factor` of it.
+    """
+
+    def __init__(
+        self, optimizer: Optimizer, warmup_steps: int, total_steps: int, final_factor: float = 0.0
+    ) -> None:
+        if not (0 <= warmup_steps <= total_steps and 0 <= final_factor <= 1):
+            raise ValueError(
+                "WarmupCosine: expected 0 <= warmup_steps <= total_steps and a final_factor from 0 to 1, "
+                f"got {warmup_steps}, {total_steps} and {final_factor}"
+            )
+        super().__init__(optimizer, functools.partial(_cosine, warmup_steps, total_steps, final_factor))
+
+
+class WarmupInverseSqrt(LambdaLR):
+    """The rate rises evenly for `warmup_steps`. Step n after those has sqrt(`warmup_steps` / n) of it."""
+
+    def __init__(self, optimizer: Optimizer, warmup_steps: int) -> None:
+        if not warmup_steps >= 1:
+            raise ValueError(f"WarmupInverseSqrt: expected warmup_steps of at least 1, got {warmup_steps}")
+        super().__init__(optimizer, functools.partial(_inverse_sqrt, warmup_steps))
+
+
+def _cosine(warmup: int, total: int, final: float, taken: int) -> float:
+    if taken < warmup:
+        return min((taken + 1) / warmup, 1)
+    progress = (taken - warmup) / (total - warmup) if taken < total else 1
+    return final + (1 - final) * (1 + math.cos(math.pi * progress)) / 2
+
+
+def _inverse_sqrt(warmup: int, taken: int) -> float:
+    return min((taken + 1) / warmup, math.sqrt(warmup / (taken + 1)))
