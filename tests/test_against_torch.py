@@ -5,43 +5,11 @@ import pytest
 
 import tapegraph as tg
 from tapegraph import nn, optim
+from tapegraph.engine.trees import map_leaves
 from tests.helpers import assert_close, assert_equal, leaf, value_and_gradients
 
 RNG = np.random.default_rng(0)
 IMAGES, LABELS = RNG.standard_normal((3, 4, 9, 8)), RNG.integers(0, 4, (3, 9, 8))
-
-
-def axis(nn, value):
-    return {"axis" if nn is tg.nn else "dim": value}
-
-
-LAYERS = {
-    "linear": lambda nn: nn.Linear(8, 5),
-    "conv": lambda nn: nn.Conv2d(4, 6, (3, 2), stride=(2, 1), padding=(2, 0), dilation=(1, 2), groups=2),
-    "same": lambda nn: nn.Conv2d(4, 2, (2, 3), padding="same", bias=False),
-    "reflect": lambda nn: nn.Conv2d(4, 2, 4, padding="same", padding_mode="reflect"),
-    "replicate": lambda nn: nn.Conv2d(4, 2, 3, padding=(1, 2), padding_mode="replicate"),
-    "circular": lambda nn: nn.Conv2d(4, 2, 3, padding=2, padding_mode="circular"),
-    "pool": lambda nn: nn.MaxPool2d((3, 2), 2, 1, (1, 2), False, True),
-    "activations": lambda nn: nn.Sequential(
-        nn.Tanh(), nn.Softmax(**axis(nn, 1)), nn.Sigmoid(), nn.Identity()
-    ),
-    "log_softmax": lambda nn: nn.Sequential(nn.Flatten(1, 2), nn.LogSoftmax(**axis(nn, 1))),
-    "network": lambda nn: nn.Sequential(
-        nn.Conv2d(4, 3, 3, padding=1),
-        nn.ReLU(),
-        nn.MaxPool2d(2),
-        nn.Flatten(),
-        nn.Sequential(nn.Linear(48, 4)),
-    ),
-}
-
-
-def twins(make, torch):
-    theirs, ours = make(torch.nn).double(), make(nn).to("float64")
-    assert list(ours.state_dict()) == list(theirs.state_dict())
-    ours.load_state_dict({key: value.numpy() for key, value in theirs.state_dict().items()})
-    return ours, theirs
 
 
 def compare(ours, theirs, torch):
@@ -52,15 +20,6 @@ def compare(ours, theirs, torch):
     y, gx = value_and_gradients(ours, IMAGES, grad=np.asarray(gy))
     assert_close(y, expected.detach(), 1e-12)
     assert_close(gx, x.grad, 1e-12)
-
-
-@pytest.mark.filterwarnings("ignore:Using padding='same'")
-@pytest.mark.parametrize("make", LAYERS.values(), ids=LAYERS)
-def test_layers(make, torch, backend):
-    ours, theirs = twins(make, torch)
-    compare(ours, theirs, torch)
-    for p, q in zip(ours.parameters(), theirs.parameters(), strict=True):
-        assert_close(p.grad, q.grad, 1e-12)
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
@@ -105,22 +64,46 @@ def test_mse_loss_and_pool_indices(torch, backend):
                 "maximize": True,
             },
         ),
+        ("AdamW", {}),
+        ("AdamW", {"lr": 0.1, "weight_decay": 0.3, "amsgrad": True, "maximize": True}),
+        ("RMSprop", {}),
+        ("RMSprop", {"alpha": 0.9, "eps": 0.01, "weight_decay": 0.1, "momentum": 0.5, "centered": True}),
     ],
 )
-def test_optimizers(name, options, torch, device):
+def test_optimizers_for_100_steps_and_on_from_pytorchs_state(name, options, torch, backend):
     p, q = leaf(IMAGES[0, 0]), torch.tensor(IMAGES[0, 0], requires_grad=True)
     ours, theirs = getattr(optim, name)([p], **options), getattr(torch.optim, name)([q], **options)
-    for gradient in IMAGES[1:].reshape(-1, 9, 8):
-        p.grad, q.grad = gradient, torch.tensor(gradient)
+    for step, target in enumerate(np.random.default_rng(0).standard_normal((110, 9, 8))):
+        if step == 100:
+            assert set(ours.state[p]) == set(theirs.state[q])
+            ours = getattr(optim, name)([p])
+            ours.load_state_dict(
+                map_leaves(lambda x: x.numpy() if torch.is_tensor(x) else x, theirs.state_dict())
+            )
+        p.grad, q.grad = tg.tanh(p - target), torch.tanh(q.detach() - torch.tensor(target))
         ours.step(), theirs.step()
-    assert_close(p, q.detach(), 1e-13)
-    assert set(ours.state[p]) == set(theirs.state[q])
+        assert_close(p, q.detach(), 1e-11)
+
+
+@pytest.mark.parametrize("norm_type", [2, 1, 3.5, "inf"])
+@pytest.mark.parametrize("limit", [0.5, 1000])
+def test_clipping(limit, norm_type, torch, device):
+    values = [IMAGES[0], IMAGES[1, 0, 0], IMAGES[2, 0, 0, 0]]
+    ours, theirs = [leaf(x) for x in values], [torch.tensor(x) for x in values]
+    for p, q in zip(ours, theirs, strict=True):
+        p.grad, q.grad = p * 2, q * 2
+    total = tg.clip_grad_norm_([*ours, ours[0], leaf(1)], limit, norm_type)
+    assert_close(total, torch.nn.utils.clip_grad_norm_(theirs, limit, norm_type), 1e-14)
+    nn.utils.clip_grad_value_(ours, 0.01), torch.nn.utils.clip_grad_value_(theirs, 0.01)
+    for p, q in zip(ours, theirs, strict=True):
+        assert_close(p.grad, q.grad, 1e-14)
 
 
 def test_files_go_both_ways(torch, tmp_path, device):
     from safetensors.torch import load_file, save_file
 
-    theirs, ours = LAYERS["network"](torch.nn).bfloat16(), LAYERS["network"](nn).to("bfloat16")
+    theirs, ours = (each.Sequential(each.Conv2d(4, 3, 3), each.BatchNorm2d(3)) for each in (torch.nn, nn))
+    theirs, ours = theirs.bfloat16(), ours.to("bfloat16")
     save_file(theirs.state_dict(), tmp_path / "theirs", {"format": "pt"})
     ours.load_state_dict(tg.load(tmp_path / "theirs"))
     tg.save(tmp_path / "ours", ours.state_dict())

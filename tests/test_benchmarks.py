@@ -3,13 +3,14 @@ import dataclasses
 import pytest
 
 import tapegraph as tg
-from benchmarks import harness, msd, small, spatial
+from benchmarks import harness, msd, small, spatial, training
 
 QUICK = ["permute", "transpose_batch", "fractional", "segment_mean", "supervoxel_max"]
 
 
-def test_chain_agrees_with_its_peer(torch, device):
-    times, _ = harness.measure(small.WORKLOADS[0], device, repeats=1)
+@pytest.mark.parametrize("workload", small.WORKLOADS + training.WORKLOADS, ids=lambda each: each.name)
+def test_a_small_row_agrees_with_its_peer(workload, torch, device):
+    times, _ = harness.measure(dataclasses.replace(workload, cpu_calls=1), device, repeats=1)
     assert list(times) == ["tapegraph", "PyTorch"] and min(times.values()) > 0
 
 

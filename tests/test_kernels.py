@@ -24,7 +24,9 @@ from tapegraph.kernels import (
     planes,
     pool,
     random,
+    recurrent,
     reduce,
+    resample,
     segments,
     softmax,
 )
@@ -156,7 +158,7 @@ def run_convolution(dtype):
         x, w = noise((3, 4, *window.input), dtype), noise((6, 2, *window.kernel), dtype)
         y = noise((3, 6, *window.output), dtype)
         yield conv.convolve(x, w, None, window, 2)
-        yield conv.image_adjoint(y, w, window, 2)
+        yield conv.image_adjoint(y, w, None, window, 2)
         yield conv.filter_adjoint(x, y, window, 2)
 
 
@@ -216,7 +218,25 @@ def run_adam(dtype):
         yield from (weight, *moments)
 
 
-WIDE_RUNS = [run_planes, run_dense_stack, run_adam]  # their ops widen 16-bit floats
+def run_recurrent(dtype):
+    steps = [slice(0, 9), slice(9, 18), slice(18, 22), slice(22, 23)]
+    for gates, width, order in (4, 33, 1), (3, 33, -1), (4, 1, -1):
+        weight, given = noise((gates * width, width), dtype) / 8, noise((23, gates * width), dtype).copy()
+        h, gh = noise((9, width), dtype).copy(), noise((width, 9), dtype).T.copy()
+        state, to_state = [h, h * 2][: gates - 2], [gh, gh * 3][: gates - 2]
+        y, trail = recurrent.forward(given, weight, noise((gates * width,), dtype), state, steps[::order])
+        shares = recurrent.backward(noise(y.shape, dtype), trail, weight, to_state, steps[::order])
+        yield from (y, *trail, *state, *shares, *to_state)
+
+
+def run_resample(dtype):
+    sizes = (5, 13, "linear"), (9, 4, "cubic"), (1, 6, "nearest")
+    axes = tuple(resample.Axis(n, m, n / m, method, False) for n, m, method in sizes)
+    y = resample.resize(noise((3, 5, 9, 1), dtype), axes, is_adjoint=False)
+    yield from (y, resample.resize(noise(y.shape, dtype), axes, is_adjoint=True))
+
+
+WIDE_RUNS = [run_planes, run_dense_stack, run_adam, run_recurrent]  # their ops widen 16-bit floats
 RUNS = [
     *WIDE_RUNS,
     run_pooling,
@@ -224,6 +244,7 @@ RUNS = [
     run_copying,
     run_reductions,
     run_convolution,
+    run_resample,
     run_softmax,
     run_scatter,
     run_random,
@@ -289,6 +310,8 @@ def test_kernels_agree_with_64_bit_indices_and_too_few_blocks(run, switch, monke
         (run_planes, planes, "_DOT", "- part + parts - 1", "- part + parts"),
         (run_dense_stack, msd, "_GROW", "2 * (lengths[axis] - 1)", "2 * lengths[axis] - 1"),
         (run_dense_stack, msd, "_SHRINK", "<= abs(shifts[axis])", "< abs(shifts[axis])"),
+        (run_recurrent, recurrent, "_STEP", "own[2];\n            y", "own[1];\n            y"),
+        (run_resample, resample, "_RESAMPLE", "k < starts[row + 1]", "k < starts[row + 1] - 1"),
         (run_random, random, "_UNIFORM", "i >= count", "i > count"),
     ],
 )

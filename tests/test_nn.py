@@ -137,3 +137,49 @@ def test_a_parameter_cannot_be_replaced_by_a_plain_tensor():
 def test_initialisation_is_uniform_within_one_over_root_fan_in(make, fan_in):
     for p in make().parameters():
         assert_close(tg.stack([-p.min(), p.max(), p.std() * 3**0.5]), [fan_in**-0.5] * 3, 0.1)
+
+
+def test_one_error_lists_every_key_that_is_wrong():
+    net, state = Net(), Net().state_dict()
+    net.heads.append(net.heads[0])
+    before = values(net)
+    del state["gain"], state["count"]
+    state |= {
+        "a": 1,
+        "b": 2,
+        "body.0.weight": tg.ones(6),
+        "body.0.bias": "text",
+        "heads.1.weight": [[0, 0, 0]],
+    }
+    with pytest.raises(RuntimeError) as caught:
+        net.load_state_dict(state)
+    for words in "['gain', 'count']", "['a', 'b']", "(3, 2), got (6,)", "'body.0.bias'", "one tied weight":
+        assert words in str(caught.value)
+    assert values(net) == before
+
+
+def test_a_module_dict():
+    net = Net()
+    net.parts = nn.ModuleDict({"z": nn.Linear(1, 1, bias=False)})
+    net.parts.update([("a", nn.PReLU()), ("gone", nn.Tanh())])
+    del net.parts["gone"]
+    assert list(net.parts) == ["z", "a"] and len(net.parts) == 2 and "training" not in net.parts.eval()
+    assert list(net.state_dict())[-2:] == ["parts.z.weight", "parts.a.weight"]
+    with tg.Graph() as g:
+        net.parts["a"](net.parts.z(tg.ones(1)))
+    assert [record.scope for record in g.tape] == [("parts.z (Linear)",), ("parts.a (PReLU)",)]
+    with pytest.raises(KeyError):
+        net.parts["training"]
+    with pytest.raises(ValueError, match="'keys'"):
+        net.parts["keys"] = nn.Tanh()
+
+
+def test_a_module_list_is_numbered_again_after_a_change():
+    net, (a, b, c) = Net(), (nn.PReLU(init=n) for n in (1, 2, 3))
+    net.heads += [a, b]
+    net.heads.insert(1, c)
+    assert isinstance(net.heads.pop(0), nn.Linear)
+    with pytest.raises(TypeError, match="got int"):
+        net.heads.insert(0, 5)
+    del net.heads[-2]
+    assert values(net.heads) == {"0.weight": [3], "1.weight": [2]} and b._scope == "heads.1 (PReLU)"

@@ -3,6 +3,7 @@ import pytest
 
 import tapegraph as tg
 from tapegraph import optim
+from tapegraph.optim import lr_scheduler
 from tests.helpers import FLOATS, assert_close, assert_equal, leaf
 
 pytestmark = pytest.mark.usefixtures("device")
@@ -71,3 +72,51 @@ def test_groups_have_their_own_settings():
     opt.zero_grad()
     with pytest.warns(UserWarning, match="no parameter has a gradient"):
         opt.step()
+
+
+def rates(schedule, count):
+    return [(schedule.get_last_lr(), schedule.step())[0] for _ in range(count)]
+
+
+def test_schedules_worked_by_hand():
+    def groups():
+        return optim.SGD([{"params": [leaf(0)]}, {"params": [leaf(0)], "lr": 2}], lr=1)
+
+    for schedule, factors in [
+        (lr_scheduler.WarmupCosine(groups(), 2, 5, 0.2), [0.5, 1, 1, 0.8, 0.4, 0.2, 0.2]),
+        (lr_scheduler.WarmupCosine(groups(), 0, 2), [1, 0.5, 0, 0]),
+        (lr_scheduler.WarmupInverseSqrt(groups(), 2), [0.5, 1, (2 / 3) ** 0.5, 0.5**0.5]),
+    ]:
+        assert_close(rates(schedule, len(factors)), np.outer(factors, [1, 2]))
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_schedule_resumes_from_a_file(order, tmp_path):
+    pairs = [(opt := optim.AdamW([leaf(0)], lr), lr_scheduler.WarmupCosine(opt, 3, 9)) for lr in (0.1, 7)]
+    rates(pairs[0][1], 4)
+    tg.save(tmp_path / "state", [each.state_dict() for each in pairs[0]])
+    for each, state in list(zip(pairs[1], tg.load(tmp_path / "state"), strict=True))[::order]:
+        each.load_state_dict(state)
+    assert rates(pairs[1][1], 4) == rates(pairs[0][1], 4)
+
+
+def test_adam_and_adamw_refuse_each_others_decay():
+    adam, adamw = (kind([leaf(0)], weight_decay=0.1) for kind in (optim.Adam, optim.AdamW))
+    for into, source in (adam, adamw), (adamw, adam):
+        with pytest.raises(ValueError, match="kind of weight decay"):
+            into.load_state_dict(source.state_dict())
+
+
+@pytest.mark.parametrize("dtype, size", [("float16", 1e4), ("float32", 1e30)])
+def test_clipping_survives_squares_that_overflow(dtype, size):
+    p = leaf([0, 0], dtype)
+    p.grad = [3 * size, 4 * size]
+    assert_close(tg.clip_grad_norm_(p, 1), 5 * size, 1e-3)
+    assert_close(p.grad, [0.6, 0.8], 1e-3)
+    p.grad = [1, np.inf]
+    with pytest.raises(RuntimeError, match="norm is inf"):
+        tg.clip_grad_norm_([p], 1, error_if_nonfinite=True)
+    assert p.grad[0] == 1
+    with pytest.warns(UserWarning, match="nothing is clipped") as caught:
+        tg.clip_grad_value_(iter([]), 1)
+    assert caught[0].filename == __file__

@@ -24,7 +24,7 @@ LAYERS = {
 
 @pytest.mark.parametrize("layer", LAYERS)
 def test_imports_run_one_way(layer):
-    for path in (PACKAGE / layer).glob("*.py"):
+    for path in (PACKAGE / layer).rglob("*.py"):
         imports = [
             node.module for node in ast.parse(path.read_text()).body if isinstance(node, ast.ImportFrom)
         ]
@@ -44,7 +44,11 @@ def test_the_reference_lists_every_public_name():
     listed = set(
         re.findall(r"\w+", " ".join(re.findall(r"`([^`]+)`", (ROOT / "docs/reference.md").read_text())))
     )
-    assert {name for module in (tg, tg.nn, tg.optim, tg.testing) for name in module.__all__} <= listed
+    assert {
+        name
+        for module in (tg, tg.nn, tg.nn.init, tg.optim, tg.optim.lr_scheduler, tg.testing)
+        for name in module.__all__
+    } <= listed
 
 
 @pytest.mark.skipif(render.renderer() is None, reason=f"needs Graphviz: {render.INSTALL}")

@@ -1,7 +1,7 @@
 """An LSTM's or a GRU's pass along packed sequences: a matrix product and one kernel a step.
 
 A *step* is the slice of rows that it owns. Those belong to the first sequences of the batch, so the state
-of a sequence that has ended, or not yet begun, stays as it is. A GRU has no `c`, and passes `h` for it.
+of a sequence that has ended, or not yet begun, stays as it is. A state is [h], or [h, c] for an LSTM.
 """
 
 from collections.abc import Sequence
@@ -24,38 +24,45 @@ class Trail(NamedTuple):
 
 
 def forward(
-    gates: Array, weight: Array, bias: Array, h: Array, c: Array, steps: Sequence[slice]
+    gates: Array, weight: Array, bias: Array, state: list[Array], steps: Sequence[slice]
 ) -> tuple[Array, Trail]:
-    """The outputs. It takes over `gates`, the input's share, and leaves the last state in `h` and `c`."""
-    width = h.shape[1]
-    y, before, memory = (xp_of(h).empty((len(gates), width), h.dtype) for _ in range(3))
+    """The outputs. It takes over `gates`, the input's share, and moves `state` on to the last step."""
+    h, c, is_lstm = _unpacked(state)
+    y, before, memory = (xp_of(h).empty((len(gates), h.shape[1]), h.dtype) for _ in range(3))
     for rows in steps:
         live = h[: rows.stop - rows.start]
         hidden = live @ weight.T
         out = y[rows], gates[rows], before[rows], memory[rows], live, c[: len(live)]
         if launcher.launches(h):
-            _STEP(hidden, bias, width, out=out, Lstm=c is not h)
+            _STEP(hidden, bias, h.shape[1], out=out, Lstm=is_lstm)
         else:
-            (_gru_step if c is h else _lstm_step)(hidden + bias, *out)
+            (_lstm_step if is_lstm else _gru_step)(hidden + bias, *out)
     return y, Trail(gates, before, memory)
 
 
 def backward(
-    gy: Array, trail: Trail, weight: Array, gh: Array, gc: Array, steps: Sequence[slice]
+    gy: Array, trail: Trail, weight: Array, to_state: list[Array], steps: Sequence[slice]
 ) -> tuple[Array, Array]:
-    """The gradients of the input's and the hidden state's shares. `gh` and `gc` go from last to first."""
+    """The gradients of the input's and the hidden state's shares. `to_state` moves back to the first step."""
+    gh, gc, is_lstm = _unpacked(to_state)
     to_input = xp_of(gh).empty_like(trail.gates)
-    to_hidden = xp_of(gh).empty_like(to_input) if gc is gh else to_input
+    own = xp_of(gh).empty_like(to_input[:0] if is_lstm else to_input)
+    to_hidden = to_input if is_lstm else own
     for rows in reversed(steps):
         live = gh[: rows.stop - rows.start]
         given = gy[rows], trail.gates[rows], trail.before[rows], trail.memory[rows]
-        out = live, gc[: len(live)], to_input[rows], to_hidden[rows]
+        out = live, gc[: len(live)], to_input[rows], own[rows]
         if launcher.launches(gh):
-            _STEP_BACK(*given, gh.shape[1], out=out, Lstm=gc is not gh)
+            _STEP_BACK(*given, gh.shape[1], out=out, Lstm=is_lstm)
         else:
-            (_gru_step_back if gc is gh else _lstm_step_back)(*given, *out)
-        live += out[3] @ weight
+            (_lstm_step_back if is_lstm else _gru_step_back)(*given, *out)
+        live += to_hidden[rows] @ weight
     return to_input, to_hidden
+
+
+def _unpacked(state: list[Array]) -> tuple[Array, Array, bool]:
+    """A GRU's c is empty."""
+    return (state[0], state[1], True) if len(state) == 2 else (state[0], state[0][:0], False)
 
 
 def _each_gate(gates: Array, count: int) -> Array:

@@ -47,8 +47,10 @@ def resize(x: Array, axes: tuple[Axis, ...], is_adjoint: bool) -> Array:
 
 def nearest(axis: Axis, dtype: DType = dtypes.float32) -> Array:
     """Each output's source. Rounded as PyTorch rounds it, which decides where a source falls on an edge."""
-    centres = np.arange(axis.output, dtype=dtype) + (0.5 if axis.method == "nearest-exact" else 0)
-    return np.minimum((centres * dtype.type(axis.step)).astype(np.float32).astype(np.int64), axis.input - 1)
+    places = np.arange(axis.output) * float(step := dtype.type(axis.step))
+    if axis.method == "nearest-exact":
+        places = (places + float(step) / 2 - 0.5).astype(dtype).astype(np.float64) + 0.5
+    return np.minimum(places.astype(np.float32).astype(np.int64), axis.input - 1)
 
 
 @functools.lru_cache(maxsize=256)

@@ -101,7 +101,7 @@ def _fused(
     gates = linear(wide(x), wide(weight_ih), None if bias_ih is None else wide(bias_ih)).data
     xp, last = devices.xp_on(x.device), [_own(each) for each in state]
     bias = xp.zeros(len(weight_hh), gates.dtype) if bias_hh is None else widen(bias_hh.data)
-    y, trail = kernels.forward(gates, widen(weight_hh.data), bias, last[0], last[-1], along.steps)
+    y, trail = kernels.forward(gates, widen(weight_hh.data), bias, last, along.steps)
     shapes = [each.shape for each in (y, *last)]
 
     def backward(*gys: Tensor | None) -> tuple[Any, ...]:
@@ -118,7 +118,7 @@ def _fused(
         with devices.use(x.device):
             gy, first = copying.packed(widen(incoming[0].data)), list(map(_own, incoming[1:]))
             to_input, to_hidden = map(
-                Tensor, kernels.backward(gy, trail, widen(weight_hh.data), first[0], first[-1], along.steps)
+                Tensor, kernels.backward(gy, trail, widen(weight_hh.data), first, along.steps)
             )
         return (
             to_input @ wide(weight_ih),

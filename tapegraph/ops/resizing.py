@@ -60,7 +60,8 @@ def interpolate(
         return _AVERAGES[len(sizes) - 1](x, sizes)
     axes = []
     for n, m, factor in zip(lengths, sizes, factors, strict=True):
-        step = n / m if factor is None or recompute_scale_factor else 1 / factor
+        is_copied = n == m and method == "linear"  # even if the factor was a little over 1
+        step = n / m if factor is None or recompute_scale_factor or is_copied else 1 / factor
         axes.append(
             Axis(n, m, (n - 1) / max(m - 1, 1) if align_corners else step, method, bool(align_corners))
         )
