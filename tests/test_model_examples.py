@@ -81,8 +81,12 @@ def as_in_transformers(key):
 
 
 @pytest.mark.download
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("is_training", [False, True])
-def test_resnet_has_the_logits_and_gradients_of_transformers(is_training, torch, device):
+def test_resnet_has_the_logits_and_gradients_of_transformers(is_training, dtype, torch, device, monkeypatch):
+    """About one ReLU in millions is within float32's rounding of 0, and which way it falls can move a
+    gradient by 1%, also between PyTorch's float32 and float64. So in float32 the oracle follows us at those.
+    """
     transformers = pytest.importorskip("transformers")
     from safetensors.torch import load_file
 
@@ -94,16 +98,25 @@ def test_resnet_has_the_logits_and_gradients_of_transformers(is_training, torch,
     theirs.load_state_dict(
         {as_in_transformers(k): x for k, x in load_file(folder / "model.safetensors").items()}
     )
-    ours.train(is_training), theirs.train(is_training)
+    ours.train(is_training).to(dtype), theirs.train(is_training).double()
     photographs = [each()[40:264, 100:324] for each in (data.chelsea, data.coffee, data.astronaut)]
     x = (np.float32(photographs).transpose(0, 3, 1, 2) / 255 - resnet.MEAN) / resnet.DEVIATION
     labels = [281, 967, 0]
-    expected = theirs.double()(torch.tensor(x).double()).logits
-    torch.nn.functional.cross_entropy(expected, torch.tensor(labels)).backward()
+    relu, passed = tg.relu, []
+    monkeypatch.setattr(tg, "relu", lambda z: (passed.append(torch.tensor(z.numpy() > 0)), relu(z))[1])
     with tg.Graph() as g:
-        logits = ours(tg.tensor(x))
+        logits = ours(tg.tensor(x, dtype))
         loss = tg.cross_entropy(logits, labels)
     g.backward(loss)
+
+    def follow(module, inputs, y):
+        return torch.where(inputs[0].abs() < 1e-5, inputs[0] * passed.pop(0), y)
+
+    for module in theirs.modules():
+        if dtype == "float32" and isinstance(module, torch.nn.ReLU):
+            module.register_forward_hook(follow)
+    expected = theirs(torch.tensor(x).double()).logits
+    torch.nn.functional.cross_entropy(expected, torch.tensor(labels)).backward()
     mine = {as_in_transformers(name): p for name, p in ours.named_parameters()}
     pairs = {name: (mine.pop(name).grad, p.grad) for name, p in theirs.named_parameters()}
     assert_within_a_thousandth({"logits": (logits, expected), **pairs})
