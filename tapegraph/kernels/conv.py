@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from tapegraph.kernels import dtypes
+from tapegraph.kernels import copying, dtypes
 from tapegraph.kernels.devices import Array, xp_of
 from tapegraph.kernels.elementwise import cast, widen
 from tapegraph.kernels.launcher import Kernel
@@ -28,10 +28,7 @@ def convolve(x: Array, w: Array, bias: Array | None, window: Layout, groups: int
     filters = _grouped(w, groups)
     for part in _parts(x, x.shape[1], window):
         product = filters @ _grouped_columns(x[part], window, groups)
-        product = product.reshape(len(w), len(x[part]), *window.output)
-        if bias is not None:
-            product += widen(bias).reshape(-1, *[1] * (product.ndim - 1))
-        y[part] = product.swapaxes(0, 1)
+        _store(product.reshape(len(w), len(x[part]), *window.output).swapaxes(0, 1), bias, y[part])
     return y
 
 
@@ -43,18 +40,27 @@ def image_adjoint(y: Array, w: Array, bias: Array | None, window: Layout, groups
         batch = len(y[part])
         columns = filters @ _grouped(y[part].swapaxes(0, 1), groups)
         columns = columns.reshape(channels, window.taps, batch, *window.output)
-        images = _FOLD(columns, window, batch, channels, shape=x[part].shape, G=window.c_type())
-        x[part] = images if bias is None else images + widen(bias).reshape(-1, *[1] * len(window.input))
+        _store(_FOLD(columns, window, batch, channels, shape=x[part].shape, G=window.c_type()), bias, x[part])
     return x
 
 
 def filter_adjoint(x: Array, y: Array, window: Layout, groups: int) -> Array:
     shape = (y.shape[1], x.shape[1] // groups, *window.kernel)
-    w = xp_of(x).zeros(shape, dtypes.accumulator(x.dtype))
+    w = xp_of(x).zeros((groups, math.prod(shape[1:]), shape[0] // groups), dtypes.accumulator(x.dtype))
     for part in _parts(x, x.shape[1], window):
-        columns = _grouped_columns(x[part], window, groups)
-        w += (_grouped(y[part].swapaxes(0, 1), groups) @ columns.swapaxes(1, 2)).reshape(shape)
-    return cast(w, x.dtype)
+        w += _grouped_columns(x[part], window, groups) @ _grouped(y[part].swapaxes(0, 1), groups).swapaxes(
+            1, 2
+        )
+    return cast(copying.packed(w.swapaxes(1, 2)).reshape(shape), x.dtype)
+
+
+def _store(images: Array, bias: Array | None, out: Array) -> None:
+    if bias is None:
+        out[...] = images
+    elif out.dtype == images.dtype:
+        xp_of(out).add(images, bias.reshape(-1, *[1] * (out.ndim - 2)), out=out)
+    else:
+        out[...] = images + widen(bias).reshape(-1, *[1] * (out.ndim - 2))
 
 
 def _parts(batch: Array, channels: int, window: Layout) -> list[slice]:
@@ -88,17 +94,57 @@ def _tap_slices(window: Layout) -> list[tuple[int, Any, Any]]:
     ]
 
 
+@functools.lru_cache(maxsize=128)
+def _tap_shifts(window: Layout, length: int) -> list[tuple[slice, slice, list[Any]]] | None:
+    """If each tap only shifts planes laid end to end: where it writes and reads, and the margins it misses.
+
+    NumPy is several times as fast on one long run as on the rows of a small image.
+    """
+    axes = [axis for axis in window.axes if isinstance(axis, Sliding)]
+    if window.input != window.output or any(axis.stride != 1 for axis in axes):
+        return None
+    taps = []
+    for steps in np.ndindex(window.kernel):
+        shift, margins = 0, []
+        for index, (axis, k) in enumerate(zip(axes, steps, strict=True)):
+            shift = shift * axis.input + k * axis.dilation - axis.padding
+            real, after = axis.step_slices(k)[0], [slice(None)] * (len(axes) - 1 - index)
+            edges = slice(0, real.start), slice(real.stop, axis.output)
+            margins += [(..., edge, *after) for edge in edges if edge.start < edge.stop]
+        count, first, source = max(length - abs(shift), 0), max(-shift, 0), max(shift, 0)
+        taps.append((slice(first, first + count), slice(source, source + count), margins))
+    return taps
+
+
 def _unfold_twin(images: Array, window: Layout, batch: int, channels: int) -> Array:
-    columns = np.zeros((channels, window.taps, batch, *window.output), images.dtype)
-    for tap, outputs, inputs in _tap_slices(window):
-        columns[:, tap][outputs] = images.swapaxes(0, 1)[inputs]
+    shape, length = (channels, window.taps, batch, *window.output), batch * math.prod(window.input)
+    if (shifts := _tap_shifts(window, length)) is None:
+        columns = np.zeros(shape, images.dtype)
+        for tap, outputs, inputs in _tap_slices(window):
+            columns[:, tap][outputs] = images.swapaxes(0, 1)[inputs]
+        return columns
+    columns, runs = np.empty(shape, images.dtype), images.swapaxes(0, 1).reshape(channels, length)
+    for tap, (outputs, inputs, margins) in enumerate(shifts):
+        columns.reshape(channels, window.taps, length)[:, tap, outputs] = runs[:, inputs]
+        for margin in margins:
+            columns[:, tap][margin] = 0
     return columns
 
 
 def _fold_twin(columns: Array, window: Layout, batch: int, channels: int) -> Array:
-    images = np.zeros((channels, batch, *window.input), columns.dtype)
-    for tap, outputs, inputs in _tap_slices(window):
-        images[inputs] += columns[:, tap][outputs]
+    """It may clear the entries of `columns` that lie in the padding."""
+    images, length = (
+        np.zeros((channels, batch, *window.input), columns.dtype),
+        batch * math.prod(window.input),
+    )
+    if (shifts := _tap_shifts(window, length)) is None:
+        for tap, outputs, inputs in _tap_slices(window):
+            images[inputs] += columns[:, tap][outputs]
+        return images.swapaxes(0, 1)
+    for tap, (outputs, inputs, margins) in enumerate(shifts):
+        for margin in margins:
+            columns[:, tap][margin] = 0
+        images.reshape(channels, length)[:, inputs] += columns[:, tap].reshape(channels, length)[:, outputs]
     return images.swapaxes(0, 1)
 
 
