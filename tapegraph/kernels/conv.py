@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from tapegraph.kernels import copying, dtypes
-from tapegraph.kernels.devices import Array, xp_of
+from tapegraph.kernels.devices import Array, Shape, xp_of
 from tapegraph.kernels.elementwise import cast, widen
 from tapegraph.kernels.launcher import Kernel
 from tapegraph.kernels.window import Layout, Sliding
@@ -21,25 +21,27 @@ from tapegraph.kernels.window import Layout, Sliding
 # Elements unfolded at a time: what a CPU's cache holds, and a bound on a GPU's extra memory.
 _CPU_COLUMNS = 2**20
 _GPU_COLUMNS = 2**27
+_FEW_WEIGHTS_A_PIXEL = 4
 
 
 def convolve(x: Array, w: Array, bias: Array | None, window: Layout, groups: int) -> Array:
     y = xp_of(x).empty((len(x), len(w), *window.output), x.dtype)
-    filters = _grouped(w, groups)
+    filters, apart = _filters(w, groups), _goes_apart(x, w.size, window)
     for part in _parts(x, x.shape[1], window):
-        product = filters @ _grouped_columns(x[part], window, groups)
-        _store(product.reshape(len(w), len(x[part]), *window.output).swapaxes(0, 1), bias, y[part])
+        product = filters @ _matrices(_unfolded(x[part], window), groups, apart)
+        _store(_images(product, y[part].shape, apart), bias, y[part])
     return y
 
 
 def image_adjoint(y: Array, w: Array, bias: Array | None, window: Layout, groups: int) -> Array:
     channels = w.shape[1] * groups
     x = xp_of(y).empty((len(y), channels, *window.input), y.dtype)
-    filters = _grouped(w, groups).swapaxes(1, 2)
+    filters = _filters(w, groups).swapaxes(1, 2)
     for part in _parts(y, channels, window):
         batch = len(y[part])
-        columns = filters @ _grouped(y[part].swapaxes(0, 1), groups)
-        columns = columns.reshape(channels, window.taps, batch, *window.output)
+        columns = (filters @ _matrices(y[part], groups, False)).reshape(
+            channels, window.taps, batch, *window.output
+        )
         _store(_FOLD(columns, window, batch, channels, shape=x[part].shape, G=window.c_type()), bias, x[part])
     return x
 
@@ -47,11 +49,48 @@ def image_adjoint(y: Array, w: Array, bias: Array | None, window: Layout, groups
 def filter_adjoint(x: Array, y: Array, window: Layout, groups: int) -> Array:
     shape = (y.shape[1], x.shape[1] // groups, *window.kernel)
     w = xp_of(x).zeros((groups, math.prod(shape[1:]), shape[0] // groups), dtypes.accumulator(x.dtype))
+    apart = _goes_apart(x, w.size, window)
     for part in _parts(x, x.shape[1], window):
-        w += _grouped_columns(x[part], window, groups) @ _grouped(y[part].swapaxes(0, 1), groups).swapaxes(
-            1, 2
-        )
-    return cast(copying.packed(w.swapaxes(1, 2)).reshape(shape), x.dtype)
+        product = _matrices(_unfolded(x[part], window), groups, apart) @ _matrices(y[part], groups, apart).mT
+        w += product.sum(0) if apart else product
+    return cast(copying.packed(w.mT).reshape(shape), x.dtype)
+
+
+def _parts(batch: Array, channels: int, window: Layout) -> list[slice]:
+    limit = _CPU_COLUMNS if isinstance(batch, np.ndarray) else _GPU_COLUMNS
+    step = max(1, limit // max(1, channels * window.taps * math.prod(window.output)))
+    return [slice(start, start + step) for start in range(0, len(batch), step)]
+
+
+def _goes_apart(x: Array, weights: int, window: Layout) -> bool:
+    """Whether each image gets a product of its own. With few weights, reordering a batch costs more."""
+    return isinstance(x, np.ndarray) and weights <= _FEW_WEIGHTS_A_PIXEL * math.prod(window.output)
+
+
+def _filters(w: Array, groups: int) -> Array:
+    return widen(w).reshape(groups, len(w) // groups, math.prod(w.shape[1:]))
+
+
+def _matrices(images: Array, groups: int, apart: bool) -> Array:
+    """(N, C, ...) as a matrix for each group of channels, and if `apart` for each image."""
+    batch, channels, pixels = *images.shape[:2], math.prod(images.shape[2:])
+    if apart:
+        return widen(images).reshape(batch, groups, channels // groups, pixels)
+    return widen(images.swapaxes(0, 1)).reshape(groups, channels // groups, batch * pixels)
+
+
+def _images(matrices: Array, shape: Shape, apart: bool) -> Array:
+    return (
+        matrices.reshape(shape) if apart else matrices.reshape(shape[1], shape[0], *shape[2:]).swapaxes(0, 1)
+    )
+
+
+def _unfolded(x: Array, window: Layout) -> Array:
+    """(N, C * taps, *output), with the batch inside the channels in memory."""
+    batch, channels = x.shape[:2]
+    shape, size = (channels, window.taps, batch, *window.output), channels * batch * math.prod(window.output)
+    columns = _UNFOLD(widen(x), window, batch, channels, shape=shape, size=size, G=window.c_type())
+    return columns.reshape(channels * window.taps, batch, *window.output).swapaxes(0, 1)
 
 
 def _store(images: Array, bias: Array | None, out: Array) -> None:
@@ -61,27 +100,6 @@ def _store(images: Array, bias: Array | None, out: Array) -> None:
         xp_of(out).add(images, bias.reshape(-1, *[1] * (out.ndim - 2)), out=out)
     else:
         out[...] = images + widen(bias).reshape(-1, *[1] * (out.ndim - 2))
-
-
-def _parts(batch: Array, channels: int, window: Layout) -> list[slice]:
-    limit = _CPU_COLUMNS if isinstance(batch, np.ndarray) else _GPU_COLUMNS
-    step = max(1, limit // max(1, channels * window.taps * math.prod(window.output)))
-    return [slice(start, start + step) for start in range(0, len(batch), step)]
-
-
-def _grouped(array: Array, groups: int) -> Array:
-    """(rows, ...) as one matrix for each group of rows."""
-    return widen(array).reshape(groups, len(array) // groups, math.prod(array.shape[1:]))
-
-
-def _grouped_columns(x: Array, window: Layout, groups: int) -> Array:
-    batch, channels = x.shape[:2]
-    windows = batch * math.prod(window.output)
-    shape = (channels, window.taps, batch, *window.output)
-    columns = _UNFOLD(
-        widen(x), window, batch, channels, shape=shape, size=channels * windows, G=window.c_type()
-    )
-    return columns.reshape(groups, channels // groups * window.taps, windows)
 
 
 @functools.lru_cache(maxsize=128)
