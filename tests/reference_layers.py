@@ -20,7 +20,7 @@ def conv(ndim, x, weight, bias=None, stride=1, padding=0, dilation=1, groups=1):
         [(n // 2, n - n // 2) for n in spans] if padding == "same" else [(n, n) for n in _each(padding, ndim)]
     )
     x = np.pad(x, [(0, 0), (0, 0), *sides])
-    y = np.zeros((len(x), outputs, *((x.shape[2:] - spans - 1) // stride + 1)))
+    y = np.zeros((len(x), outputs, *((x.shape[2:] - spans - 1) // stride + 1).clip(0)))
     for o, place in itertools.product(range(outputs), np.ndindex(y.shape[2:])):
         first, corner = o // (outputs // groups) * channels, stride * place
         patch = x[:, first : first + channels, *map(slice, corner, corner + spans + 1, dilation)]

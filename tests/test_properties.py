@@ -169,3 +169,19 @@ def test_convolution_windows(backend, size, kernel, stride, padding, dilation, g
     assert_equal(y, expected)
     assert_close((gx * dx).sum(), np.sum(gy * reference.conv2d(dx, w, *settings)))
     assert_close((gw * dw).sum(), np.sum(gy * reference.conv2d(x, dw, *settings)))
+
+
+@given(st.lists(st.tuples(*[st.integers(1, 4)] * 3), min_size=1, max_size=3), st.integers(1, 2))
+def test_convolution_that_keeps_the_size_and_its_transpose(device, axes, batch):
+    size, halves, dilation = np.transpose(axes)
+    rng, ndim, options = (
+        np.random.default_rng(0),
+        len(axes),
+        {"padding": (halves - 1) * dilation, "dilation": dilation},
+    )
+    x, w = rng.standard_normal((batch, 2, *size)), rng.standard_normal((2, 2, *(2 * halves - 1)))
+    for name in f"conv{ndim}d", f"conv_transpose{ndim}d":
+        settings = {key: values.tolist() for key, values in options.items()}
+        assert_close(
+            getattr(tg, name)(tg.tensor(x), w, **settings), getattr(reference, name)(x, w, **settings), 1e-13
+        )

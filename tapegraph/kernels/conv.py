@@ -73,7 +73,7 @@ def _filters(w: Array, groups: int) -> Array:
 
 def _matrices(images: Array, groups: int, apart: bool) -> Array:
     """(N, C, ...) as a matrix for each group of channels, and if `apart` for each image."""
-    batch, channels, pixels = *images.shape[:2], math.prod(images.shape[2:])
+    (batch, channels), pixels = images.shape[:2], math.prod(images.shape[2:])
     if apart:
         return widen(images).reshape(batch, groups, channels // groups, pixels)
     return widen(images.swapaxes(0, 1)).reshape(groups, channels // groups, batch * pixels)
