@@ -1,4 +1,4 @@
-"""resnet.py, gpt.py and seq2seq.py. With published weights, the oracle is PyTorch running `transformers`."""
+"""resnet.py, gpt.py and seq2seq.py. With published weights, the oracle is `transformers`, in float64."""
 
 import importlib
 import itertools
@@ -127,17 +127,17 @@ def test_resnet_has_the_logits_and_gradients_of_transformers(is_training, dtype,
 def test_gpt_has_the_logits_gradients_and_greedy_text_of_transformers(torch, device):
     transformers = pytest.importorskip("transformers")
     gpt, folder = published("gpt")
-    ours, theirs = gpt.load(folder), transformers.GPT2LMHeadModel.from_pretrained(folder).eval()
+    ours, theirs = gpt.load(folder), transformers.GPT2LMHeadModel.from_pretrained(folder).eval().double()
     tokens = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).encode(SENTENCE).ids
     windows = np.array([tokens, tokens[::-1]])
-    expected = theirs(torch.tensor(windows), labels=torch.tensor(windows))
-    expected.loss.backward()
+    expected = theirs(torch.tensor(windows)).logits
+    torch.nn.functional.cross_entropy(expected[:, :-1].mT, torch.tensor(windows[:, 1:])).backward()
     with tg.Graph() as g:
         loss = gpt.loss_of(ours, windows)
     g.backward(loss)
     mine = gpt.transposed({name: p.grad for name, p in ours.named_parameters()})
     pairs = {name: (mine.pop(name), p.grad) for name, p in theirs.transformer.named_parameters()}
-    assert_within_a_thousandth({"logits": (ours(windows), expected.logits), **pairs})
+    assert_within_a_thousandth({"logits": (ours(windows), expected), **pairs})
     assert not mine and loss.device == device
 
     text = theirs.generate(torch.tensor([tokens[:6]]), max_new_tokens=12, do_sample=False, pad_token_id=0)
