@@ -216,10 +216,10 @@ def test_a_second_run_that_differs_raises():
         return x
 
     rng, calls = np.random.default_rng(0), iter([tg.sin, tg.cos, tg.sin, lambda x: tg.sin(x) * 1])
-    assert "test_checkpoint.py" in fails(late_binding, "ran multiply with other inputs")
+    assert "test_checkpoint.py" in fails(late_binding, "another tensor to multiply")
     pair = [leaf([1, 1, 1]), leaf([1, 1, 1])]
     fails(lambda x: tg.checkpoint(lambda: x * pair[0] + pair[1]), "another tensor to multiply", pair.reverse)
-    fails(lambda x: tg.checkpoint(lambda: x * rng.random(3).tolist()), "other values")
+    fails(lambda x: tg.checkpoint(lambda: x * tg.tensor(rng.random(3))), "other values")
     fails(lambda x: tg.checkpoint(lambda: next(calls)(x)), "ran cos in place of sin")
     fails(lambda x: tg.checkpoint(lambda: next(calls)(x)), "recorded 2 ops, not 1")
 
@@ -277,3 +277,73 @@ def test_nothing_waits_for_the_cycle_collector_and_outside_a_graph_it_only_calls
     assert tg.checkpoint(divmod, 7, 2) == (3, 1)
     with pytest.raises(TypeError, match="expected a function"):
         tg.checkpoint(x, model)
+
+
+def test_memory_that_a_closure_needs_is_guarded_as_in_a_plain_call():
+    scale = tg.ones(3)
+
+    def scratch(x):
+        mask = tg.zeros(3)
+        y = x * mask
+        mask[0] = 1
+        return y
+
+    def overwrites_after(x):
+        y = x * scale[None]
+        scale.assign(scale * 2)
+        return y
+
+    def overwrites_before(x):
+        return x * scale.assign(scale * 2)[None]
+
+    for f in scratch, overwrites_after, overwrites_before:
+        fails(lambda x, f=f: tg.checkpoint(f, tg.checkpoint(f, x)), "written in place")
+
+
+@pytest.mark.parametrize("call", [plainly, tg.checkpoint], ids=["alone", "nested"])
+def test_a_changed_constant_is_found_even_if_the_result_hides_it(call):
+    zero, now = leaf(0.0), {}
+    for f in (
+        lambda x: tg.where([True, True, False], x / now["number"], -1e9),
+        lambda x: x + zero * tg.softmax(x + now["tensor"]),
+        lambda x: x + zero * now["array"],
+        lambda x: x.astype("bfloat16") + tg.tanh(x * now["tensor"]).astype("bfloat16") * 1e-3,
+    ):
+        now.update(number=1, tensor=tg.zeros(3), array=np.ones(3))
+        change = {"number": 1.001, "tensor": tg.arange(3.0), "array": np.full(3, 50.0)}
+        fails(lambda x, f=f: tg.checkpoint(call, f, x), "ran again", lambda c=change: now.update(c))
+
+
+def test_programs_that_only_look_as_if_they_differ():
+    class Lazy(nn.Module):
+        def forward(self, x):
+            if "layer" not in vars(self):
+                self.layer = nn.Linear(2, 2)
+            y = self.layer(x)
+            z = self.layer.requires_grad_(False)(y)
+            self.layer.requires_grad_(True)
+            return z
+
+    def experiment(call):
+        lazy, attention, rows = Lazy(), nn.MultiheadAttention(2, 1), np.eye(2, dtype="float32")
+        with tg.Graph() as g:
+            loss = call(lazy, call(attention, rows, rows, rows)[0]).sum()
+        g.backward(loss)
+        return [p.grad for p in (*lazy.parameters(), *attention.parameters())]
+
+    assert_same(experiment)
+
+
+def test_a_branch_that_backward_never_reaches_is_not_kept(device):
+    x = leaf(tg.randn(100_000))
+
+    def step(depth):
+        with tg.Graph() as g:
+            y = x
+            for _ in range(depth):
+                y = tg.checkpoint(lambda y: (nn.Sequential(*[nn.Tanh()] * 10)(y), tg.sin(y)), y)[1]
+            loss = y.sum()
+        g.backward(loss)
+
+    peaks = [peak_bytes(lambda depth=depth: step(depth), device) for depth in (2, 12)]
+    assert peaks[1] - peaks[0] < 15 * x.nbytes

@@ -183,3 +183,23 @@ def test_a_module_list_is_numbered_again_after_a_change():
         net.heads.insert(0, 5)
     del net.heads[-2]
     assert values(net.heads) == {"0.weight": [3], "1.weight": [2]} and b._scope == "heads.1 (PReLU)"
+
+
+def test_subclasses_and_custom_layers_are_treated_as_pytorch_treats_them():
+    class Scaled(nn.Linear):
+        def __init__(self, *args):
+            super().__init__(*args)
+            self.gain = nn.Parameter(tg.ones(2))
+            self.reset_parameters()
+
+        def forward(self, x, *, is_causal, src_key_padding_mask, src_mask):
+            return x * self.gain + src_mask - src_key_padding_mask
+
+    assert nn.TransformerEncoder(Scaled(1, 2), 2)(tg.zeros(2), 10, 1).tolist() == [18, 18]
+    layer = Scaled(1, 2)
+    assert repr(layer) == "Scaled(in_features=1, out_features=2)"
+    nn.init.constant_(layer.weight.data, 7)
+    assert layer.weight.tolist() == [[7], [7]]
+    for fill in lambda: nn.init.zeros_(None), lambda: nn.ModuleList([layer]).__setitem__(0, None):
+        with pytest.raises(TypeError, match="got None"):
+            fill()

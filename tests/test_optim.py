@@ -88,6 +88,7 @@ def test_schedules_worked_by_hand():
         (lr_scheduler.WarmupInverseSqrt(groups(), 2), [0.5, 1, (2 / 3) ** 0.5, 0.5**0.5]),
     ]:
         assert_close(rates(schedule, len(factors)), np.outer(factors, [1, 2]))
+    assert rates(lr_scheduler.LambdaLR(groups(), [float, lambda n: 3]), 2) == [[0, 6], [1, 6]]
 
 
 @pytest.mark.parametrize("order", [1, -1])

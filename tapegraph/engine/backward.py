@@ -50,6 +50,7 @@ def _run_tape(
     state = local.state
     is_recorded = bool(state.graphs)
     inside = (*state.scope, _name_pass(tape)) if is_recorded else ()
+    reruns: list[Any] = []
     for record in reversed(tape):  # which does not visit records that are appended meanwhile
         outputs = record._outputs
         incoming: list[Tensor | None]
@@ -67,7 +68,7 @@ def _run_tape(
             if not inputs:
                 continue
         try:
-            if record.backward is None:
+            if (backward := record.backward) is None:
                 raise RuntimeError(
                     f"backward reached {record}, which an earlier backward pass released. "
                     "Pass retain_graph=True to that one (create_graph=True if its result is to be "
@@ -75,13 +76,15 @@ def _run_tape(
                 )
             if record._clock != writes.clock:
                 _require_unwritten(record)
+            if type(backward) is Deferred:
+                backward = _made_again(backward, reruns)
             if watch is not None:
                 watch.before(record, incoming)
             run = _run
             if is_recorded:
                 state.scope = (*inside, Visit(f"of {record.op}"))
                 run = _run if record._definition.is_higher_order else _run_first_order
-            for key, gx in run(record, inputs, incoming):
+            for key, gx in run(record, backward, inputs, incoming):
                 if key not in gradients:
                     gradients[key] = gx
                 elif is_recorded or gx._device is not CPU:
@@ -95,8 +98,16 @@ def _run_tape(
             where = source.report(record.scope, record.filename, record.lineno)
             error.add_note(f"in the backward of {record.op}, recorded {where}")
             raise
+        backward = None
         if not retain:
             record.backward = None
+
+
+def _made_again(backward: Any, reruns: list[Any]) -> Any:
+    depth = 0
+    while type(backward) is Deferred:  # checkpoints nest
+        backward, depth = backward.make(reruns, depth), depth + 1
+    return backward
 
 
 def _name_pass(tape: list[Record]) -> Pass:
@@ -138,11 +149,10 @@ def _require_unwritten(record: Record) -> None:
         )
 
 
-def _run(record: Record, inputs: Sequence[Input], incoming: list[Tensor | None]) -> list[tuple[int, Tensor]]:
+def _run(
+    record: Record, backward: Any, inputs: Sequence[Input], incoming: list[Tensor | None]
+) -> list[tuple[int, Tensor]]:
     """The gradient of each needed input, by key, fitted to that input."""
-    backward: Any = record.backward
-    while type(backward) is Deferred:
-        backward = backward.make()
     before = writes.clock
     outgoing = []
     is_split, first, is_single = type(backward) is tuple, incoming[0], len(incoming) == 1
@@ -238,11 +248,11 @@ def _fit(gradient: Any, shape: devices.Shape, device: str, record: Record) -> Te
 
 
 def _run_first_order(
-    record: Record, inputs: Sequence[Input], incoming: list[Tensor | None]
+    record: Record, backward: Any, inputs: Sequence[Input], incoming: list[Tensor | None]
 ) -> list[tuple[int, Tensor]]:
     """Gradients that raise if, and only if, their own gradient is ever needed."""
     with recording_on(()):
-        outgoing = _run(record, inputs, incoming)
+        outgoing = _run(record, backward, inputs, incoming)
     # They depend on the incoming gradients and on the op's inputs, for which its outputs can stand.
     sources = [(gy._key, gy._kind) for gy in incoming if gy is not None]
     sources += [(key, record._kind) for key, _, _ in record._outputs]

@@ -211,6 +211,10 @@ class Graph:
             return True
         return bool(self._transforms_around) and any(x._key in keys for keys in self._transforms_around)
 
+    def _knows(self, key: int) -> bool:
+        """Whether it tracks that tensor whatever its `requires_grad` says."""
+        return any(key in keys for keys in (self._keys, *self._transforms_around))
+
     def _add_leaf(self, x: Tensor) -> None:
         self._leaves[x._key] = weakref.ref(x)
 

@@ -4,7 +4,7 @@ import contextlib
 import threading
 import weakref
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Self
 
 from tapegraph.engine import writes
 from tapegraph.kernels import devices, random
@@ -23,9 +23,11 @@ _local = _Local()
 
 
 class Journal:
-    """The function's random draws, the memory that it writes, and the attributes set since it began."""
+    """The function's draws, the memory that it writes, and what has been set or frozen since it began."""
 
-    def __init__(self) -> None:
+    def __init__(self, start: int) -> None:
+        self._start = start  # a key newer than every tensor from before
+        self._kinds: dict[int, tuple[Any, int]] = {}  # by id: a tensor, and whether it was a leaf
         self._draws: list[random.Draw] = []
         self._memory: dict[int, tuple[weakref.ref[Array], Array, int]] = {}  # by id: owner, values, stamp
         self._attributes: dict[tuple[int, str], tuple[object, Any]] = {}  # by id and name: owner, value
@@ -51,7 +53,7 @@ class Journal:
     @contextlib.contextmanager
     def rewound(self) -> Iterator[None]:
         """Things are as they were at the start. Afterwards they are as they are now, whatever was done."""
-        outside, present = (_local.running, _local.waiting), Journal()
+        outside, present = (_local.running, _local.waiting), Journal(self._start)
         _local.running, _local.waiting = (present,), weakref.WeakSet([present])
         try:
             self._restore()
@@ -63,18 +65,17 @@ class Journal:
             present._restore()
             _local.running, _local.waiting = outside
 
-    def _note(self, owner: object, name: str) -> None:
-        self._attributes.setdefault((id(owner), name), (owner, vars(owner).get(name, _UNSET)))
-
     def _restore(self) -> None:
         for reference, values, stamp in self._memory.values():
             if (owner := reference()) is not None:
                 before_write(owner)
                 devices.write(owner, values)
                 writes.set_stamp(owner, stamp)
+        for x, kind in self._kinds.values():
+            before_freezing(x)
+            x._kind = kind
         for (_, name), (owner, value) in self._attributes.items():
-            for journal in _local.waiting:
-                journal._note(owner, name)
+            _before_setting(owner, name)
             if value is _UNSET:
                 vars(owner).pop(name, None)
             else:
@@ -89,9 +90,31 @@ def before_write(array: Array) -> None:
                 journal._memory[id(owner)] = weakref.ref(owner), owner.copy(), writes.stamp_of(owner)
 
 
-def before_setting(owner: object, name: str) -> None:
+def before_freezing(x: Any) -> None:
     for journal in _local.waiting:
-        if not vars(owner) and not hasattr(type(owner), name):
-            journal._new.add(id(owner))
-        elif id(owner) not in journal._new:
-            journal._note(owner, name)
+        if x._key < journal._start:
+            journal._kinds.setdefault(id(x), (x, x._kind))
+
+
+def _before_setting(owner: object, name: str) -> None:
+    for journal in _local.waiting:
+        if id(owner) not in journal._new:
+            journal._attributes.setdefault((id(owner), name), (owner, vars(owner).get(name, _UNSET)))
+
+
+class Journaled:
+    """An object whose attributes journals follow."""
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        self = super().__new__(cls)
+        for journal in _local.waiting:
+            journal._new.add(id(self))
+        return self
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        _before_setting(self, name)
+        super().__setattr__(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        _before_setting(self, name)
+        super().__delattr__(name)

@@ -3,6 +3,7 @@
 import linecache
 import math
 import os
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from inspect import Signature
@@ -25,16 +26,17 @@ Input: TypeAlias = tuple[int, Shape, DType, str, str | None, bool, Place, bool]
 Output: TypeAlias = tuple[int, Shape, DType]  # (key, shape, dtype)
 
 
+@dataclass(slots=True)
 class Deferred:
-    """Stands for a backward that `make` will give. The search for writes sees only what it `needs`."""
+    """Stands for a closure that `checkpoint` dropped, and that `make` will give again."""
 
-    __slots__ = ("make", "needs")
-
-    def __init__(self, make: Callable[[], Any], needs: list[Any]) -> None:
-        self.make, self.needs = make, needs
+    make: Callable[[list[Any], int], Any]
+    tensors: list[Any]  # that it keeps
+    memory: list[weakref.ref[Array]]  # that the closure held, and that may be written while others keep it
+    samples: list[Any]
 
     def _held(self) -> list[Any]:
-        return self.needs
+        return [*self.tensors, *(each() for each in self.memory)]
 
 
 class Definition(NamedTuple):

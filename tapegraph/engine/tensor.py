@@ -110,7 +110,9 @@ class Tensor(ArrayMethods):
             raise RuntimeError("requires_grad can be set only on a leaf, not on a result; use detach()")
         if required and self.dtype not in dtypes.FLOATS:
             raise TypeError(f"only a float tensor can require a gradient, got {self.dtype}")
-        self._kind = LEAF if required else CONSTANT
+        if self._kind != (kind := LEAF if required else CONSTANT):
+            journal.before_freezing(self)
+            self._kind = kind
 
     @property
     def grad(self) -> Tensor | None:

@@ -44,6 +44,7 @@ class MultiheadAttention(Layer):
         checks.require_probability(dropout, "dropout")
         self.embed_dim, self.num_heads, self.head_dim = embed_dim, num_heads, embed_dim // num_heads
         self.dropout, self.add_zero_attn, self.batch_first = dropout, add_zero_attn, batch_first
+        self.bias, self.add_bias_kv = bias, add_bias_kv
         self.kdim, self.vdim = (embed_dim if n is None else n for n in (kdim, vdim))
         is_packed = self.kdim == self.vdim == embed_dim
         self.q_proj_weight, self.k_proj_weight, self.v_proj_weight = (
@@ -59,10 +60,17 @@ class MultiheadAttention(Layer):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        for x in self.parameters(recurse=False):
-            (init.zeros_, init.xavier_uniform_, init.xavier_normal_)[x.ndim - 1](x)
-        if self.out_proj.bias is not None:
-            init.zeros_(self.out_proj.bias)
+        for fill, members in (
+            (
+                init.xavier_uniform_,
+                [self.in_proj_weight, self.q_proj_weight, self.k_proj_weight, self.v_proj_weight],
+            ),
+            (init.xavier_normal_, [self.bias_k, self.bias_v]),
+            (init.zeros_, [self.in_proj_bias, self.out_proj.bias]),
+        ):
+            for x in members:
+                if x is not None:
+                    fill(x)
 
     def forward(
         self,

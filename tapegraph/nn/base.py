@@ -33,7 +33,8 @@ class Layer(Module):
 
     def extra_repr(self) -> str:
         settings = []
-        for name, parameter in inspect.signature(type(self)).parameters.items():
+        ours = next(cls for cls in type(self).__mro__ if cls.__module__.startswith("tapegraph."))
+        for name, parameter in inspect.signature(ours).parameters.items():
             value = vars(self).get(name, parameter.default)
             value = value not in (None, False) if name == "bias" and not isinstance(value, Tensor) else value
             is_plain = value is not parameter.empty and not isinstance(value, Tensor | Module)
@@ -56,8 +57,9 @@ class Weighted(Layer):
         """Draw them again, uniformly within 1 / sqrt(fan in) of 0."""
         fan_in = math.prod(self.weight.shape[1:])
         bound = 1 / math.sqrt(fan_in) if fan_in else 0.0
-        for x in self.parameters(recurse=False):
-            init.uniform_(x, -bound, bound)
+        for x in self.weight, self.bias:
+            if x is not None:
+                init.uniform_(x, -bound, bound)
 
 
 def blank(shape: tuple[int, ...], device: str | None, dtype: DTypeLike) -> Parameter:

@@ -7,6 +7,13 @@ from tapegraph.nn.module import Module
 
 
 class _Container(Module):
+    def add_module(self, name: str, module: Module | None) -> None:
+        if module is None:  # the members after it would move up
+            raise TypeError(
+                f"{type(self).__name__}: expected a Module, got None; nn.Identity() fills a place"
+            )
+        super().add_module(name, module)
+
     def _named_it(self, key: str, member: Module) -> bool:
         return member._scope == f"{self._prefix}{key} ({type(member).__name__})"
 
@@ -26,8 +33,6 @@ class _Ordered(_Container):
         return [module for _, module in self._own(Module)]
 
     def append(self, module: Module) -> Self:
-        if module is None:
-            raise TypeError(f"{type(self).__name__}: expected a Module, got None")
         number = len(self)
         while str(number) in vars(self):
             number += 1
@@ -109,15 +114,18 @@ class Sequential(_Ordered):
 class ModuleList(_Ordered, _Uncalled):
     """A list whose members count as children. Those in a plain list are neither trained nor saved."""
 
-    def __init__(self, modules: Iterable[Module] = ()) -> None:
-        self.extend(modules)
+    def __init__(self, modules: Iterable[Module] | None = None) -> None:
+        self.extend(modules or ())
+
+    def __add__(self, other: Iterable[Module]) -> "ModuleList":
+        return ModuleList([*self, *other])
 
 
 class ModuleDict(_Uncalled):
     """A dict whose members count as children. A key cannot hold a dot, or be the name of a method."""
 
-    def __init__(self, modules: Mapping[str, Module] | Iterable[tuple[str, Module]] = ()) -> None:
-        self.update(modules)
+    def __init__(self, modules: Mapping[str, Module] | Iterable[tuple[str, Module]] | None = None) -> None:
+        self.update(modules or ())
 
     def update(self, modules: Mapping[str, Module] | Iterable[tuple[str, Module]]) -> None:
         for key, module in dict(modules).items():

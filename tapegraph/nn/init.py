@@ -1,11 +1,16 @@
 """PyTorch's ways to fill a weight. Each writes in place and returns it, and `manual_seed` governs all."""
 
+import functools
 import math
+from collections.abc import Callable
+from typing import Concatenate, ParamSpec
 
 import numpy as np
 
+from tapegraph.engine.create import asarray
+from tapegraph.engine.errors import named
 from tapegraph.engine.tensor import Tensor
-from tapegraph.kernels import dtypes
+from tapegraph.kernels import devices, dtypes
 from tapegraph.ops import checks, random
 
 __all__ = [
@@ -23,56 +28,79 @@ __all__ = [
     "zeros_",
 ]
 
+P = ParamSpec("P")
+
 _LINEAR = ["linear", "sigmoid", *(f"conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3))]
 _GAINS = dict.fromkeys(_LINEAR, 1.0) | {"tanh": 5 / 3, "relu": math.sqrt(2), "selu": 0.75}
 
 
+def _filling(fill: Callable[Concatenate[Tensor, P], Tensor]) -> Callable[Concatenate[Tensor, P], Tensor]:
+    """It also takes `weight.data`, as PyTorch's code often passes."""
+
+    @functools.wraps(fill)
+    def call(x: Tensor, /, *args: P.args, **kwargs: P.kwargs) -> Tensor:
+        if not (isinstance(x, Tensor) or devices.is_array(x)):
+            raise TypeError(f"expected a tensor to fill, got {type(x).__name__}")
+        return fill(asarray(x), *args, **kwargs)
+
+    return named(call)
+
+
+@_filling
 def constant_(x: Tensor, val: float) -> Tensor:
     """Fill with `val`."""
     return x.assign(val)
 
 
+@_filling
 def zeros_(x: Tensor) -> Tensor:
     """Fill with 0."""
     return x.assign(0)
 
 
+@_filling
 def ones_(x: Tensor) -> Tensor:
     """Fill with 1."""
     return x.assign(1)
 
 
+@_filling
 def uniform_(x: Tensor, a: float = 0.0, b: float = 1.0) -> Tensor:
     """Uniform from `a` up to `b`."""
     return x.assign(random.rand(x.shape, dtype=dtypes.accumulator(x.dtype), device=x.device) * (b - a) + a)
 
 
+@_filling
 def normal_(x: Tensor, mean: float = 0.0, std: float = 1.0) -> Tensor:
     """Normal."""
     return x.assign(random.randn(x.shape, dtype=dtypes.accumulator(x.dtype), device=x.device) * std + mean)
 
 
+@_filling
 def trunc_normal_(x: Tensor, mean: float = 0.0, std: float = 1.0, a: float = -2.0, b: float = 2.0) -> Tensor:
     """Normal, given that the value is from `a` to `b`. Those are values, not multiples of `std`."""
     from scipy import stats
 
     if not (a < b and std > 0):
-        raise ValueError(f"trunc_normal_: expected a < b and std > 0, got {a}, {b} and {std}")
+        raise ValueError(f"expected a < b and std > 0, got {a}, {b} and {std}")
     shares = random.rand(x.shape, dtype=dtypes.float64, device="cpu").data
     return x.assign(np.asarray(stats.truncnorm.ppf(shares, (a - mean) / std, (b - mean) / std, mean, std)))
 
 
+@_filling
 def xavier_uniform_(x: Tensor, gain: float = 1.0) -> Tensor:
     """Uniform, with a variance of `gain**2` over the mean of the fans (Glorot and Bengio, 2010)."""
     bound = gain * math.sqrt(6 / (sum(_fans(x)) or 1))
     return uniform_(x, -bound, bound)
 
 
+@_filling
 def xavier_normal_(x: Tensor, gain: float = 1.0) -> Tensor:
     """Normal, with the variance of `xavier_uniform_`."""
     return normal_(x, std=gain * math.sqrt(2 / (sum(_fans(x)) or 1)))
 
 
+@_filling
 def kaiming_uniform_(
     x: Tensor, a: float = 0, mode: str = "fan_in", nonlinearity: str = "leaky_relu"
 ) -> Tensor:
@@ -81,6 +109,7 @@ def kaiming_uniform_(
     return uniform_(x, -bound, bound)
 
 
+@_filling
 def kaiming_normal_(
     x: Tensor, a: float = 0, mode: str = "fan_in", nonlinearity: str = "leaky_relu"
 ) -> Tensor:
@@ -88,6 +117,7 @@ def kaiming_normal_(
     return normal_(x, std=_kaiming_deviation(x, a, mode, nonlinearity))
 
 
+@_filling
 def orthogonal_(x: Tensor, gain: float = 1.0) -> Tensor:
     """`gain` times a random matrix with orthonormal rows, or columns if those are fewer. Later axes merge."""
     rows, columns = len(x), _fans(x)[0]

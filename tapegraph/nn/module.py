@@ -7,9 +7,9 @@ import textwrap
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
-from tapegraph.engine import journal
 from tapegraph.engine.create import as_tensor, tensor
 from tapegraph.engine.errors import named
+from tapegraph.engine.journal import Journaled
 from tapegraph.engine.labels import Visit
 from tapegraph.engine.state import local, no_grad
 from tapegraph.engine.tensor import Operand, Tensor
@@ -38,7 +38,7 @@ class StateError(RuntimeError, ValueError):
     """A `state_dict` that does not fit. It is a RuntimeError, as PyTorch's is."""
 
 
-class Module:
+class Module(Journaled):
     """A function with parameters. A subclass keeps them and its layers as attributes, and has a `forward`.
 
     Calling a module runs `forward` in a scope named after it.
@@ -48,6 +48,9 @@ class Module:
     _scope: str | None = None
     _prefix = ""  # of its children's scopes, if it opens none itself
     _buffers: Mapping[str, bool] = {}  # name: whether it is in the state_dict
+
+    def __init__(self) -> None:
+        super().__init__()
 
     if TYPE_CHECKING:
         forward: Callable[..., Any]
@@ -80,12 +83,7 @@ class Module:
             value._call_it(self._prefix + name)
         elif isinstance(value, Parameter) and value.name is None:
             value.name = name
-        journal.before_setting(self, name)
         super().__setattr__(name, value)
-
-    def __delattr__(self, name: str) -> None:
-        journal.before_setting(self, name)
-        super().__delattr__(name)
 
     def _call_it(self, name: str) -> None:
         self._scope = f"{name} ({type(self).__name__})"
@@ -262,8 +260,10 @@ class Module:
             children += (
                 f"({first}-{rest[-1]}): {len(rest) + 1} x {text}\n" if rest else f"({first}): {text}\n"
             )
-        inside = "\n" + textwrap.indent(children, "  ") if children else ""
-        return f"{type(self).__name__}({self.extra_repr()}{inside})"
+        inside = self.extra_repr()
+        if children:
+            inside = "\n" + textwrap.indent(f"{inside}\n{children}".lstrip("\n"), "  ")
+        return f"{type(self).__name__}({inside})"
 
 
 def _owned(data: Operand) -> Tensor:

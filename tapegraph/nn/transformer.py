@@ -137,9 +137,9 @@ class _Stack(Layer):
             self.layers.append(clone)
         self.norm = norm
 
-    def _through(self, x: Any, *others: Any) -> Any:
+    def _through(self, x: Any, *others: Any, **masks: Any) -> Any:
         for layer in self.layers:
-            x = layer(x, *others)
+            x = layer(x, *others, **masks)
         return x if self.norm is None else self.norm(x)
 
 
@@ -166,7 +166,9 @@ class TransformerEncoder(_Stack):
         src_key_padding_mask: _Mask = None,
         is_causal: bool | None = None,
     ) -> Any:
-        return self._through(src, mask, src_key_padding_mask, bool(is_causal))
+        return self._through(
+            src, src_mask=mask, src_key_padding_mask=src_key_padding_mask, is_causal=bool(is_causal)
+        )
 
 
 class TransformerDecoder(_Stack):
@@ -186,8 +188,16 @@ class TransformerDecoder(_Stack):
         tgt_is_causal: bool | None = None,
         memory_is_causal: bool = False,
     ) -> Any:
-        masks = tgt_mask, memory_mask, tgt_key_padding_mask, memory_key_padding_mask
-        return self._through(tgt, memory, *masks, bool(tgt_is_causal), memory_is_causal)
+        return self._through(
+            tgt,
+            memory,
+            tgt_mask=tgt_mask,
+            memory_mask=memory_mask,
+            tgt_key_padding_mask=tgt_key_padding_mask,
+            memory_key_padding_mask=memory_key_padding_mask,
+            tgt_is_causal=bool(tgt_is_causal),
+            memory_is_causal=memory_is_causal,
+        )
 
 
 class Transformer(Layer):
@@ -242,9 +252,19 @@ class Transformer(Layer):
         tgt_is_causal: bool | None = None,
         memory_is_causal: bool = False,
     ) -> Any:
-        memory = self.encoder(src, src_mask, src_key_padding_mask, src_is_causal)
-        masks = tgt_mask, memory_mask, tgt_key_padding_mask, memory_key_padding_mask
-        return self.decoder(tgt, memory, *masks, tgt_is_causal, memory_is_causal)
+        memory = self.encoder(
+            src, mask=src_mask, src_key_padding_mask=src_key_padding_mask, is_causal=src_is_causal
+        )
+        return self.decoder(
+            tgt,
+            memory,
+            tgt_mask=tgt_mask,
+            memory_mask=memory_mask,
+            tgt_key_padding_mask=tgt_key_padding_mask,
+            memory_key_padding_mask=memory_key_padding_mask,
+            tgt_is_causal=tgt_is_causal,
+            memory_is_causal=memory_is_causal,
+        )
 
     @staticmethod
     def generate_square_subsequent_mask(

@@ -178,6 +178,8 @@ def _by_channel(
     sets: _Sets,
 ) -> Tensor:
     is_running = mean is not None or variance is not None or not measures
+    if is_running and measures and momentum is None:
+        raise TypeError("expected a number for momentum; only the layers take None")
     if is_running:
         mean, variance = (_running(x, each, measures) for each in (mean, variance))
     if not measures:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tapegraph.engine.errors import named
@@ -11,11 +11,16 @@ from tapegraph.optim.optimizer import Optimizer
 
 __all__ = ["LambdaLR", "WarmupCosine", "WarmupInverseSqrt"]
 
+_Factor = Callable[[int], float]
+
 
 class LambdaLR:
-    """Sets each group's rate to the one it began with, times `lr_lambda` of the number of steps taken."""
+    """Sets each group's rate to the one it began with, times `lr_lambda` of the number of steps taken.
 
-    def __init__(self, optimizer: Optimizer, lr_lambda: Callable[[int], float]) -> None:
+    `lr_lambda` may also be a list, with a function for each group.
+    """
+
+    def __init__(self, optimizer: Optimizer, lr_lambda: _Factor | Sequence[_Factor]) -> None:
         if not isinstance(optimizer, Optimizer):
             raise TypeError(f"{type(self).__name__}: expected an optimizer, got {type(optimizer).__name__}")
         self.optimizer, self._factor = optimizer, lr_lambda
@@ -43,14 +48,17 @@ class LambdaLR:
         self._go_to(checks.count(state_dict["last_epoch"], "last_epoch", 0), rates)
 
     def _go_to(self, steps: int, base_lrs: list[float]) -> None:
-        factor, groups = float(self._factor(steps)), self.optimizer.param_groups
-        if not 0 <= factor < math.inf:
+        groups = self.optimizer.param_groups
+        each = [self._factor] * len(groups) if callable(self._factor) else self._factor
+        factors = [float(factor(steps)) for factor in each]
+        if len(factors) != len(groups) or not all(0 <= factor < math.inf for factor in factors):
             raise ValueError(
-                f"{type(self).__name__}: expected a factor of at least 0, got {factor} at step {steps}"
+                f"{type(self).__name__}: expected a factor of at least 0 for each of {len(groups)} groups, "
+                f"got {factors} at step {steps}"
             )
         self.last_epoch: int = steps
         self.base_lrs: list[float] = base_lrs + [group["lr"] for group in groups[len(base_lrs) :]]
-        for group, rate in zip(groups, self.base_lrs, strict=True):
+        for group, rate, factor in zip(groups, self.base_lrs, factors, strict=True):
             group["lr"] = rate * factor
 
 
