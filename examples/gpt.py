@@ -10,10 +10,12 @@ model.safetensors, in the layout that GPT-2 has there.
 """
 
 import argparse
+import contextlib
 import itertools
 import json
 import math
 import shutil
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -27,6 +29,13 @@ from text_files import read_text
 
 MODEL = "distilbert/distilgpt2"
 FILES = "config.json", "tokenizer.json", "model.safetensors"
+SUPPORTED = {
+    "model_type": ["gpt2"],
+    "activation_function": ["gelu_new", "gelu_pytorch_tanh"],
+    "tie_word_embeddings": [True],
+    "scale_attn_weights": [True],
+    "scale_attn_by_inverse_layer_idx": [False],
+}
 HELD_OUT, MOST_HELD_OUT_WINDOWS = 0.1, 16
 
 Cache = list[tg.Tensor]  # a block's keys and values so far, each (N, heads, T, width / heads); empty at first
@@ -36,15 +45,16 @@ class Block(nn.Module):
     def __init__(self, config: dict) -> None:
         super().__init__()
         width, eps = config["n_embd"], config["layer_norm_epsilon"]
+        inner = config.get("n_inner") or 4 * width
         self.heads, self.attention_dropout = config["n_head"], config["attn_pdrop"]
         self.ln_1 = nn.LayerNorm(width, eps)
         self.attn = nn.ModuleDict({"c_attn": nn.Linear(width, 3 * width), "c_proj": nn.Linear(width, width)})
         self.ln_2 = nn.LayerNorm(width, eps)
         self.mlp = nn.Sequential(
             {
-                "c_fc": nn.Linear(width, 4 * width),
+                "c_fc": nn.Linear(width, inner),
                 "act": nn.GELU("tanh"),
-                "c_proj": nn.Linear(4 * width, width),
+                "c_proj": nn.Linear(inner, width),
             }
         )
         self.drop = nn.Dropout(config["resid_pdrop"])
@@ -88,27 +98,29 @@ def transposed(state: dict[str, tg.Tensor]) -> dict[str, tg.Tensor]:
 
 
 def load(folder: Path) -> GPT:
-    config = json.loads(read_text(folder / "config.json"))
-    usual = {"model_type": "gpt2", "activation_function": "gelu_new", "tie_word_embeddings": True}
-    for key, value in (
-        usual | {"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False}
-    ).items():
-        if config.get(key, value) != value:
-            raise ValueError(
-                f"expected {key} to be {value!r} in {folder / 'config.json'}, got {config[key]!r}"
-            )
+    try:
+        config = json.loads(read_text(folder / "config.json"))
+        for key, allowed in SUPPORTED.items():
+            if config.get(key, allowed[0]) not in allowed:
+                raise ValueError(f"expected {key} to be {allowed[0]!r}, got {config[key]!r}")
+        model = GPT(config)
+    except (KeyError, ValueError) as error:
+        raise ValueError(f"{folder / 'config.json'} does not describe a GPT-2: {error!r}") from None
     unused = ".attn.bias", ".attn.masked_bias", "lm_head.weight"  # masks, and a copy of the embedding
     state = tg.load(folder / "model.safetensors")
     state = {key.removeprefix("transformer."): x for key, x in state.items() if not key.endswith(unused)}
-    model = GPT(config)
     model.load_state_dict(transposed(state))
     return model.eval()
 
 
-def save(model: GPT, source: Path, out: Path) -> None:
-    tg.save(out / "model.safetensors", transposed(model.state_dict()))
-    for name in FILES[:2] if not out.samefile(source) else ():
-        shutil.copyfile(source / name, out / name)
+def load_tokenizer(folder: Path) -> Tokenizer:
+    try:
+        tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    except Exception as error:  # the library raises nothing narrower
+        raise ValueError(f"cannot read {folder / 'tokenizer.json'}: {error}") from None
+    tokenizer.no_truncation()  # the file may hold settings from its last use
+    tokenizer.no_padding()
+    return tokenizer
 
 
 def choose(logits: tg.Tensor, top_p: float, temperature: float) -> int:
@@ -117,8 +129,9 @@ def choose(logits: tg.Tensor, top_p: float, temperature: float) -> int:
         return logits.argmax().item()
     order = tg.argsort(logits, descending=True)
     totals = tg.softmax(logits[order].astype("float64") / temperature).cumsum()
-    last = (totals[:-1] < top_p).sum()
-    return order[(totals < tg.rand() * totals[last]).sum()].item()
+    last = (totals[:-1] < top_p).sum()  # the first token whose running total reaches top_p
+    point = tg.rand() * totals[last]  # each token owns a stretch of that total
+    return order[(totals < point).sum()].item()
 
 
 def generate(model: GPT, prompt: list[int], top_p: float = 0, temperature: float = 1) -> Iterator[int]:
@@ -149,26 +162,61 @@ def train(model: GPT, tokens: np.ndarray, steps: int, batch: int, length: int, l
 
     def report(when: str) -> None:
         held_out = windows_of(tokens[cut:])[::length][:MOST_HELD_OUT_WINDOWS]
-        losses = [loss_of(model.eval(), window[None]).item() for window in held_out]
-        print(f"held-out perplexity {when}: {math.exp(np.mean(losses)):.2f}")
+        loss = np.mean([loss_of(model.eval(), window[None]).item() for window in held_out])
+        if not loss < 100:
+            raise ValueError(f"the held-out loss {when} training is {loss:.3g}; try a lower --lr")
+        print(f"held-out perplexity {when}: {math.exp(loss):.2f}", flush=True)
 
     windows = windows_of(tokens[:cut])
+    print(f"{cut:,} tokens to learn, in windows of {windows.shape[1] - 1}")
     matrices, rest = ([p for p in model.parameters() if p.ndim == ndim] for ndim in (2, 1))
     opt = optim.AdamW([{"params": matrices}, {"params": rest, "weight_decay": 0}], lr)
     schedule = optim.lr_scheduler.WarmupCosine(opt, steps // 10, steps, final_factor=0.1)
     report("before")
     model.train()
-    for step in range(1, steps + 1):
-        with tg.Graph() as g:
-            loss = loss_of(model, windows[tg.randint(0, len(windows), batch).numpy()])
-        opt.zero_grad()
-        g.backward(loss)
-        tg.clip_grad_norm_(model.parameters(), 1.0, error_if_nonfinite=True)
-        opt.step()
-        schedule.step()
-        if step % 10 == 0:
-            print(f"step {step} of {steps}: loss {loss:.3f}", flush=True)
+    with contextlib.suppress(KeyboardInterrupt):  # Ctrl-C ends the training, and keeps what it learned
+        for step in range(1, steps + 1):
+            with tg.Graph() as g:
+                loss = loss_of(model, windows[tg.randint(0, len(windows), batch).numpy()])
+            opt.zero_grad()
+            g.backward(loss)
+            if not tg.isfinite(tg.clip_grad_norm_(model.parameters(), 1.0)):
+                raise ValueError(f"the gradient is not finite at step {step}; try a lower --lr")
+            opt.step()
+            schedule.step()
+            if step == 1 or step % 10 == 0:
+                print(f"step {step} of {steps}: loss {loss:.3f}", flush=True)
     report("after")
+
+
+def tune(model: GPT, source: Path, tokens: list[int], arguments: argparse.Namespace) -> None:
+    """The folder is written first, so that one which cannot be is found before the training."""
+    out = arguments.out
+    if taken := [name for name in FILES if (out / name).exists()]:
+        raise OSError(f"{out} already holds {taken[0]}; choose another --out")
+    out.mkdir(parents=True, exist_ok=True)
+    try:
+        for name in "config.json", "tokenizer.json":
+            shutil.copyfile(source / name, out / name)
+        train(model, np.array(tokens), arguments.steps, arguments.batch, arguments.length, arguments.lr)
+        tg.save(out / "model.safetensors", transposed(model.state_dict()))
+    except BaseException:
+        for name in FILES:
+            (out / name).unlink(missing_ok=True)
+        raise
+    print(f"wrote {out}")
+
+
+def show(tokenizer: Tokenizer, tokens: list[int], added: Iterator[int]) -> None:
+    """Prints the text as it grows. A character may take several tokens."""
+    shown = ""
+    with contextlib.suppress(KeyboardInterrupt):
+        for token in added:
+            tokens.append(token)
+            text = tokenizer.decode(tokens).rstrip("\ufffd")
+            print(text[len(shown) :], end="", flush=True)
+            shown = text
+    print(tokenizer.decode(tokens)[len(shown) :])
 
 
 def parse() -> tuple[argparse.ArgumentParser, argparse.Namespace]:
@@ -181,9 +229,9 @@ def parse() -> tuple[argparse.ArgumentParser, argparse.Namespace]:
     writer.add_argument("prompt")
     writer.add_argument("--tokens", type=int, default=40, help="the most to add")
     writer.add_argument("--top-p", type=float, default=0.0, help="the probability to draw from; 0 is greedy")
-    writer.add_argument("--temperature", type=float, default=1.0, help="divides the logits of a draw")
+    writer.add_argument("--temperature", type=float, default=1.0, help="with --top-p, divides the logits")
     trainer.add_argument("file", type=Path)
-    trainer.add_argument("--out", type=Path, default=Path("gpt-output"), help="a folder for the tuned model")
+    trainer.add_argument("--out", type=Path, default=Path("gpt-output"), help="a new folder for the model")
     trainer.add_argument("--steps", type=int, default=50, help="of the optimizer")
     trainer.add_argument("--batch", type=int, default=4, help="windows a step")
     trainer.add_argument("--length", type=int, default=64, help="tokens a window")
@@ -202,21 +250,21 @@ def parse() -> tuple[argparse.ArgumentParser, argparse.Namespace]:
 
 def main() -> None:
     parser, arguments = parse()
+    sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        text = read_text(arguments.file) if arguments.command == "train" else arguments.prompt
+        text = (
+            read_text(arguments.file) if arguments.command == "train" else arguments.prompt.encode().decode()
+        )
         folder = folder_of(arguments.model, *FILES)
-        model, tokenizer = load(folder), Tokenizer.from_file(str(folder / "tokenizer.json"))
+        model, tokenizer = load(folder), load_tokenizer(folder)
         tokens = tokenizer.encode(text).ids
         tg.manual_seed(arguments.seed)
         if arguments.command == "train":
-            arguments.out.mkdir(parents=True, exist_ok=True)
-            train(model, np.array(tokens), arguments.steps, arguments.batch, arguments.length, arguments.lr)
-            save(model, folder, arguments.out)
-            print(f"wrote {arguments.out}")
+            tune(model, folder, tokens, arguments)
         else:
-            added = generate(model, tokens, arguments.top_p, arguments.temperature)
-            print(tokenizer.decode([*tokens, *itertools.islice(added, arguments.tokens)]))
-    except (OSError, ValueError) as error:
+            added = generate(model, list(tokens), arguments.top_p, arguments.temperature)
+            show(tokenizer, tokens, itertools.islice(added, arguments.tokens))
+    except (OSError, ValueError, IndexError) as error:
         parser.exit(1, f"{parser.prog}: {error}\n")
 
 

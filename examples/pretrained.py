@@ -6,6 +6,8 @@ from pathlib import Path
 def folder_of(model: str, *files: str) -> Path:
     """`model` if it is a folder. Otherwise it is a name on Hugging Face, whose files are fetched once."""
     folder = Path(model).expanduser()
+    if folder.is_file() or (not folder.exists() and model.startswith((".", "/", "~"))):
+        raise OSError(f"expected a folder that holds {', '.join(files)}, but {model!r} is not a folder")
     if not folder.is_dir():
         import huggingface_hub
 

@@ -8,6 +8,7 @@ scikit-image's cat. A folder holds model.safetensors, and may hold labels.txt, w
 
 import argparse
 import json
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +25,7 @@ MODEL = "timm/resnet18.a1_in1k"
 NAMED_CLASSES = "microsoft/resnet-50"  # its config.json names ImageNet's classes, which timm's does not
 SIZE, CROP = 224, 0.95
 MEAN, DEVIATION = np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], np.float32)[..., None, None]
+Image.MAX_IMAGE_PIXELS = 2**28  # phones take more than Pillow allows
 
 
 class Block(nn.Module):
@@ -64,7 +66,9 @@ class ResNet18(nn.Module):
 
 def load(folder: Path) -> ResNet18:
     state = tg.load(folder / "model.safetensors")
-    model = ResNet18(len(state["fc.bias"]) if "fc.bias" in state else 1000)
+    if "fc.bias" not in state:
+        raise ValueError(f"{folder} does not hold a ResNet with timm's keys")
+    model = ResNet18(len(state["fc.bias"]))
     model.load_state_dict(state)
     return model.eval()
 
@@ -86,9 +90,14 @@ def class_names(folder: Path, count: int) -> list[str]:
 
 def read_photograph(path: Path | None) -> np.ndarray:
     """Its central square, as (3, SIZE, SIZE) from 0 to 1."""
-    image = ImageOps.exif_transpose(Image.open(path)) if path else Image.fromarray(data.chelsea())
+    try:
+        image = Image.open(path) if path else Image.fromarray(data.chelsea())
+    except Image.UnidentifiedImageError:
+        raise ValueError(f"Pillow cannot read {path}; save it as JPEG or PNG") from None
+    image.draft(None, (4 * SIZE, 4 * SIZE))  # a large JPEG is read at a fraction of its size
+    image = ImageOps.exif_transpose(image)
     if image.mode.startswith(("I", "F")):  # Pillow would clip 16 bits to 8, not scale them
-        values = np.asarray(image, np.float64)
+        values = np.nan_to_num(np.asarray(image, np.float64), posinf=0, neginf=0)
         image = Image.fromarray((values * 255 / (values.max() or 1)).clip(0).astype(np.uint8))
     image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert(
         "RGB"
@@ -124,10 +133,13 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("photograph", type=Path, nargs="?")
-    parser.add_argument("--model", default=MODEL, help="(default: %(default)s)")
-    parser.add_argument("--out", type=Path, default=Path("saliency.png"), help="(default: %(default)s)")
+    parser.add_argument("--model", default=MODEL, help="a name on Hugging Face, or a folder (%(default)s)")
+    parser.add_argument("--out", type=Path, default=Path("saliency.png"), help="the picture (%(default)s)")
     arguments = parser.parse_args()
+    sys.stdout.reconfigure(errors="backslashreplace")
     try:
+        if arguments.out.suffix.lower() not in (".png", ".jpg", ".pdf", ".svg"):
+            raise ValueError(f"expected --out to end in .png, .jpg, .pdf or .svg, got {arguments.out}")
         if arguments.photograph and arguments.out.resolve() == arguments.photograph.resolve():
             raise ValueError("--out would overwrite the photograph")
         pixels = read_photograph(arguments.photograph)

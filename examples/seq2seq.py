@@ -7,7 +7,9 @@ It holds some sources out, decodes those by beam search, and reports how many it
 """
 
 import argparse
+import contextlib
 import math
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -86,12 +88,15 @@ class Transformer(nn.Module):
 
 
 def with_positions(x: tg.Tensor) -> tg.Tensor:
-    """Adds sinusoids, which are what turning a constant by each position gives."""
+    """Adds sines and cosines of each position: a row of ones, turned by `rotary_embedding`."""
     return x + tg.rotary_embedding(tg.ones(x.shape[1:]))
 
 
 def beam_search(model: nn.Module, source: np.ndarray, beams: int, longest: int) -> list[list[int]]:
-    """For each source, the likeliest target found by keeping the best `beams` beginnings at each step."""
+    """For each source, the likeliest target found by keeping the best `beams` beginnings at each step.
+
+    Each row of `tokens` and of the state is one beam of one source. Scores are not normalised by length.
+    """
     count = len(source)
     state, tokens = model.encode(source), np.full((count, 1), START)
     scores = tg.zeros((count, 1))  # log-probabilities, with a column for each beam
@@ -102,12 +107,12 @@ def beam_search(model: nn.Module, source: np.ndarray, beams: int, longest: int) 
         has_ended = (tokens == END).any(1, keepdims=True)  # then only padding follows, at no cost
         log_p = tg.where(has_ended, np.where(choices == PAD, 0, -math.inf).astype("float32"), log_p)
         totals = (scores.reshape(-1, 1) + log_p).reshape(count, -1)
-        parents = scores.shape[1] * np.arange(count)[:, None]
+        first_rows = scores.shape[1] * np.arange(count)[:, None]  # of each source's old beams
         scores, best = tg.topk(totals, min(beams, totals.shape[1]))
         parent, token = np.divmod(best.numpy(), len(choices))
-        rows = (parents + parent).ravel()
+        rows = (first_rows + parent).ravel()
         state, tokens = [each[rows] for each in state], np.hstack([tokens[rows], token.reshape(-1, 1)])
-        leaders = tokens[:: scores.shape[1]]
+        leaders = tokens[:: scores.shape[1]]  # each source's best beam
         if (leaders == END).any(1).all():  # the others' scores can only fall
             break
     return leaders.tolist()
@@ -130,7 +135,8 @@ def train(
     opt = optim.AdamW(model.parameters(), lr, betas=(0.9, 0.98))
     schedule = optim.lr_scheduler.WarmupCosine(opt, steps // 20, steps)
     for step, batch in zip(range(1, steps + 1), batches(examples, size), strict=False):
-        source, target = map(Vocabulary.encode, vocabularies, zip(*batch, strict=True))
+        source = vocabularies[0].encode([pair[0] for pair in batch])
+        target = vocabularies[1].encode([pair[1] for pair in batch])
         with tg.Graph() as g:
             logits, _ = model.decode(target[:, :-1], model.encode(source))
             loss = tg.cross_entropy(
@@ -138,10 +144,11 @@ def train(
             )
         opt.zero_grad()
         g.backward(loss)
-        tg.clip_grad_norm_(model.parameters(), 1.0)
+        if not tg.isfinite(tg.clip_grad_norm_(model.parameters(), 1.0)):
+            sys.exit(f"the gradient is not finite at step {step}; try a lower --lr")
         opt.step()
         schedule.step()
-        if step % 200 == 0:
+        if step == 1 or step % 200 == 0:
             print(f"step {step} of {steps}: loss {loss:.3f}", flush=True)
 
 
@@ -149,6 +156,7 @@ def evaluate(
     model: nn.Module, pairs: Pairs, vocabularies: list[Vocabulary], beams: int, longest: int
 ) -> dict[Tokens, Tokens]:
     """Each source's answer. Prints the error rates, against whichever right target is nearest."""
+    print("decoding the held-out sources", flush=True)
     sources, answers = sorted(pairs, key=len), {}
     for start in range(0, len(sources), 128):
         batch = sources[start : start + 128]
@@ -172,14 +180,22 @@ def main() -> None:
     parser.add_argument("--model", choices=models, default="lstm", help="(default: %(default)s)")
     for side in "source", "target":
         units = ["auto", "words", "characters"]
-        parser.add_argument(f"--{side}", choices=units, default="auto", help="what its tokens are")
-    numbers = {"steps": 2000, "batch": 128, "width": 128, "beams": 4, "lr": 5e-3}
-    for name, default in (numbers | {"dropout": 0.0, "seed": 0}).items():
-        parser.add_argument(f"--{name}", type=type(default), default=default, help="(default: %(default)s)")
+        parser.add_argument(f"--{side}", choices=units, default="auto", help="what that column's tokens are")
+    for name, default, meaning in (
+        ("steps", 2000, "of the optimizer"),
+        ("batch", 128, "pairs a step"),
+        ("width", 128, "features a token"),
+        ("beams", 4, "beginnings that the search keeps"),
+        ("lr", 5e-3, "the highest learning rate"),
+        ("dropout", 0.0, "its probability"),
+        ("seed", 0, "of the weights and the batches"),
+    ):
+        parser.add_argument(f"--{name}", type=type(default), default=default, help=f"{meaning} ({default})")
     arguments = parser.parse_args()
-    for name in numbers:
+    for name in "steps", "batch", "width", "beams", "lr":
         if not 0 < getattr(arguments, name) < math.inf:
             parser.error(f"--{name} must be above 0")
+    sys.stdout.reconfigure(errors="backslashreplace")
     if arguments.width % 4:
         parser.error("--width must be a multiple of 4")
     try:
@@ -199,7 +215,8 @@ def main() -> None:
     except (OSError, ValueError) as error:
         parser.exit(1, f"{parser.prog}: {error}\n")
     print(f"{len(known):,} sources to learn and {cut:,} held out, from {units[0]} to {units[1]}")
-    train(model, known, vocabularies, arguments.steps, arguments.batch, arguments.lr)
+    with contextlib.suppress(KeyboardInterrupt):  # Ctrl-C goes on to the evaluation
+        train(model, known, vocabularies, arguments.steps, arguments.batch, arguments.lr)
     answers = evaluate(model, held_out, vocabularies, arguments.beams, max(map(len, targets)) + 1)
     for source in sources[: min(cut, 5)]:
         print(f"{join(source, units[0])} -> {join(answers[source], units[1])}")

@@ -1,10 +1,15 @@
 """Pairs of token sequences, for seq2seq.py."""
 
+import re
+from collections.abc import Iterator
 from pathlib import Path
 
 from text_files import read_text
 
 LONGEST = 200  # tokens in a sequence
+# A spreadsheet wraps a cell in quotes if it holds a quote or a line break. The csv module would also take
+# the quotation that begins a plain sentence for that.
+_CELL = re.compile(r'(?:"((?:[^"\t]|"")*)"|([^\t\n]*))(\t|\n|\Z)')
 
 Tokens = tuple[str, ...]
 Pairs = dict[Tokens, list[Tokens]]  # each source, with the targets that are right for it
@@ -27,12 +32,11 @@ def read_pairs(path: Path, units: list[str]) -> tuple[Pairs, list[str]]:
     A column's unit of "auto" means words if most of its cells hold a space.
     """
     rows = []
-    for number, line in enumerate(read_text(path).split("\n"), 1):
-        cells = [_unquoted(cell.strip()) for cell in line.split("\t")]
+    for number, cells in _rows(read_text(path)):
         if any(cells):
             if len(cells) < 2 or not all(cells[:2]):
                 raise ValueError(
-                    f"line {number} of {path}: expected a source, a tab and a target, got {line!r:.60}"
+                    f"line {number} of {path}: expected a source, a tab and a target, got {cells!r:.60}"
                 )
             rows.append((number, cells[:2]))
     spaced = [2 * sum(" " in cells[side] for _, cells in rows) > len(rows) for side in (0, 1)]
@@ -61,10 +65,14 @@ def join(tokens: Tokens, unit: str) -> str:
     return (" " if unit == "words" else "").join(tokens)
 
 
-def _unquoted(cell: str) -> str:
-    """A spreadsheet wraps a cell in quotes, and doubles those inside it. Other quotes are text."""
-    is_wrapped = len(cell) > 1 and cell[0] == cell[-1] == '"' and '"' not in cell[1:-1].replace('""', "")
-    return cell[1:-1].replace('""', '"').strip() if is_wrapped else cell
+def _rows(text: str) -> Iterator[tuple[int, list[str]]]:
+    """Each row's first line number, and its cells."""
+    number, start, cells = 1, 0, []
+    for found in _CELL.finditer(text):
+        cells.append(" ".join(found[2].split() if found[1] is None else found[1].replace('""', '"').split()))
+        if found[3] != "\t":
+            yield number, cells
+            number, start, cells = number + text.count("\n", start, found.end()), found.end(), []
 
 
 def edit_distance(a: Tokens, b: Tokens) -> int:

@@ -170,8 +170,9 @@ def test_resnet_takes_a_folder_and_photographs_as_they_are_saved(run, refusal):
     for name in "turned.png", "deep.tif", "alpha.png":
         assert_close(resnet.read_photograph(Path(name)), resnet.read_photograph(Path("plain.png")), 0.01)
     assert "% naïve $\n" in run("resnet.py", "deep.tif", "--model", "model")
-    assert "cannot identify" in refusal("resnet.py", "model/labels.txt", "--model", "model")
+    assert "save it as JPEG" in refusal("resnet.py", "model/labels.txt", "--model", "model")
     assert "overwrite" in refusal("resnet.py", "plain.png", "--out", "plain.png")
+    assert "to end in .png" in refusal("resnet.py", "plain.png", "--out", "plain")
 
 
 @pytest.fixture
@@ -183,10 +184,11 @@ def tiny_gpt():
         tokenizers.models.WordLevel({w: i for i, w in enumerate(words)}, "<end>")
     )
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer.enable_truncation(4), tokenizer.enable_padding(length=4)
     (folder := Path("tiny")).mkdir()
     tokenizer.save("tiny/tokenizer.json")
     (folder / "config.json").write_text(json.dumps(config))
-    gpt.save(gpt.GPT(config), folder, folder)
+    tg.save(folder / "model.safetensors", gpt.transposed(gpt.GPT(config).state_dict()))
     return gpt
 
 
@@ -214,8 +216,22 @@ def test_gpt_learns_a_text_and_its_folder_loads_again(device, tiny_gpt, run, ref
     assert before > 8 and after < 1.1
     assert run("gpt.py", "generate", "e f", "--model", "tuned", "--tokens", 5) == "e f g a b c d\n"
     assert "fewer than 24 tokens" in refusal("gpt.py", "generate", "a " * 24, "--model", "tuned")
+    assert "already holds config.json" in refusal("gpt.py", "train", "text.txt", *options)
+    assert "lower --lr" in refusal("gpt.py", "train", "text.txt", *options, "--out", "ruined", "--lr", 30, "--steps", 2)
+    assert not list(Path("ruined").iterdir())
     Path("text.txt").write_bytes("a\nb é".encode("latin-1"))
     assert "line 2 of text.txt is not in UTF-8" in refusal("gpt.py", "train", "text.txt", *options)
+
+
+def test_ctrl_c_keeps_what_gpt_has_learned(tiny_gpt, run, monkeypatch):
+    def interrupt(schedule):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(tg.optim.lr_scheduler.WarmupCosine, "step", interrupt)
+    Path("text.txt").write_text("a b c " * 20)
+    assert "wrote tuned" in run("gpt.py", "train", "text.txt", "--model", "tiny", "--out", "tuned")
+    before, after = (tiny_gpt.load(Path(name)).wte.weight for name in ("tiny", "tuned"))
+    assert (before != after).any()
 
 
 @pytest.mark.parametrize("model", ["lstm", "transformer"])
@@ -262,12 +278,16 @@ def test_a_wide_beam_finds_the_likeliest_target_whatever_the_padding(name, devic
 
 def test_pairs_are_read_as_people_save_them(refusal):
     reader = importlib.import_module("seq2seq_data")
-    text = '\ufeffgo on\tja\tcredit\r\n\r\n"say ""hi"""\t"a"b \r\n\t\ngo on\tné'
+    text = '\ufeffgo on\tja\tcredit\r\n\r\n"say\n""hi"""\t"a"b \r\n\t\ngo on\tné'
     expected = {("go", "on"): [("j", "a"), ("n", "é")], ("say", '"hi"'): [tuple('"a"b')]}
     for encoding in "utf-8", "utf-16-le", "utf-16-be":
         Path("pairs.tsv").write_bytes(text.encode(encoding))
         assert reader.read_pairs(Path("pairs.tsv"), ["auto", "auto"]) == (expected, ["words", "characters"])
-    for text, words in ("a\tb\nc,d", "line 2"), ("a\tb", "two different"), (f"a\t{'b' * 201}", "at most 200"):
+    for text, words in (
+        ('a\t"b\nb"\nc,d', "line 3"),
+        ("a\tb", "two different"),
+        (f"a\t{'b' * 201}", "at most 200"),
+    ):
         Path("pairs.tsv").write_text(text)
         assert words in refusal("seq2seq.py", "pairs.tsv")
     assert reader.edit_distance("kitten", "sitting") == 3
