@@ -86,6 +86,24 @@ def measure(
     return Measured(medians, peaks)
 
 
+def torch_graph(torch: Any, step: Callable[[], Any]) -> Callable[[], Any]:
+    """`step` as a CUDA graph. Recording it takes some steps."""
+    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        for _ in range(2):
+            step()
+    with torch.cuda.graph(graph, stream=side):
+        loss = step()
+
+    def replay() -> Any:
+        graph.replay()
+        return loss
+
+    replay.keeps = step  # and so the tensors that the graph uses
+    return replay
+
+
 def describe_machine(device: str) -> str:
     info = Path("/proc/cpuinfo")
     models = [line for line in info.read_text().splitlines() if "model name" in line] if info.exists() else []

@@ -1,14 +1,14 @@
 """Training steps of a mixed-scale dense network: forward, squared error, backward and Adam, in float32."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 import tapegraph as tg
-from benchmarks.harness import COMPILED, OURS, Run, Unavailable, Workload
+from benchmarks.harness import COMPILED, OURS, Run, Unavailable, Workload, torch_graph
 from tapegraph import nn, optim
 
 _CHECKPOINTED_LAYERS = _LAYERS_A_PRODUCT = 10
@@ -107,7 +107,7 @@ class _Row:
                 bias,
             )
 
-        timed = _capture(torch, step) if is_captured else step
+        timed = torch_graph(torch, step) if is_captured else step
         with torch.no_grad():  # capturing took some steps
             torch._foreach_copy_(parameters, start)
         return lambda: results(timed())
@@ -162,23 +162,6 @@ def _rewritten_loss(torch: Any, parameters: list[Any], dilations: list[int], x: 
         blocks.append(torch.cat(new))
     y = mix(parameters[-2].flatten(1)) + parameters[-1]
     return torch.nn.functional.mse_loss(y.view(target.shape), target)
-
-
-def _capture(torch: Any, step: Callable[[], Any]) -> Callable[[], Any]:
-    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        for _ in range(2):
-            step()
-    with torch.cuda.graph(graph, stream=side):
-        loss = step()
-
-    def replay() -> Any:
-        graph.replay()
-        return loss
-
-    replay.keeps = step  # and so the tensors that the graph uses
-    return replay
 
 
 _ROWS = [

@@ -1,78 +1,112 @@
-"""Training steps of ordinary networks: forward, cross-entropy, backward and Adam, in float32."""
+"""Training steps of ordinary networks: forward, cross-entropy, backward and Adam."""
 
 import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import tapegraph as tg
-from benchmarks.harness import OURS, Run, Workload
-
-_BATCH, _CLASSES = 128, 10
-_Make = Callable[[Any], Any]  # from either library's `nn` to a model
+from benchmarks import models
+from benchmarks.harness import COMPILED, OURS, Run, Unavailable, Workload, torch_graph
 
 
-def _mlp(nn: Any) -> Any:
-    return nn.Sequential(
-        nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, _CLASSES)
-    )
+@dataclass(frozen=True)
+class _Row:
+    make: Callable[[Any, Any], Any]
+    shape: tuple[int, ...]
+    classes: int
+    precision: str  # on a GPU; a CPU has float32
+    cpu_calls: int = 0  # in a timed run; none if it needs a GPU
+
+    def workload(self) -> Workload:
+        contenders = {
+            OURS: self._run_ours,
+            f"{OURS}, captured": functools.partial(self._run_ours, is_captured=True),
+            "PyTorch": self._run_theirs,
+            "PyTorch, CUDA graph": functools.partial(self._run_theirs, is_captured=True),
+            COMPILED: functools.partial(self._run_theirs, is_captured=True, is_compiled=True),
+        }
+        return Workload(
+            self.make.__name__,
+            contenders,
+            "ms",
+            1e3,
+            tolerance=5e-2,
+            gpu_calls=10,
+            cpu_calls=self.cpu_calls,
+            needs_gpu=not self.cpu_calls,
+            shows_memory=True,
+        )
+
+    def _start(self, device: str, is_captured: bool) -> tuple[Any, tg.Tensor, tg.Tensor]:
+        if is_captured and device == "cpu":
+            raise Unavailable("it needs a GPU")
+        tg.manual_seed(0)
+        is_text = self.make is models.gpt
+        x = (
+            tg.randint(0, self.classes, self.shape, device=device)
+            if is_text
+            else tg.randn(self.shape, device=device)
+        )
+        labels = tg.randint(0, self.classes, x.size if is_text else len(x), device=device)
+        return self.make(tg.nn, tg).to(device), x, labels
+
+    def _run_ours(self, device: str, is_captured: bool = False) -> Run:
+        model, x, labels = self._start(device, is_captured)
+        parameters, start = list(model.parameters()), model.state_dict() if is_captured else {}
+        opt = tg.optim.Adam(parameters)
+
+        def step() -> tg.Tensor:
+            opt.zero_grad()
+            with tg.Graph() as g, tg.autocast(None if device == "cpu" else self.precision):
+                loss = tg.cross_entropy(model(x), labels)
+            g.backward(loss)
+            opt.step()
+            return loss
+
+        timed = tg.capture(step) if is_captured else step
+        if is_captured:  # so that it is a replay which is compared
+            timed(), timed()
+            model.load_state_dict(start)
+        return lambda: [timed(), *(p.grad for p in parameters[-2:])]
+
+    def _run_theirs(self, device: str, is_captured: bool = False, is_compiled: bool = False) -> Run:
+        import torch
+
+        torch.backends.cudnn.benchmark = True
+        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = True
+        ours, *data = self._start(device, is_captured)
+        x, labels = (torch.from_dlpack(each).clone() for each in data)
+        model = self.make(torch.nn, torch.nn.functional).to(device)
+        if self.make is models.resnet18:
+            x, model = (each.to(memory_format=torch.channels_last) for each in (x, model))
+        parameters = list(model.parameters())
+        opt = torch.optim.Adam(parameters, fused=True, capturable=is_captured)
+
+        def loss_of() -> Any:
+            with torch.autocast("cuda", torch.bfloat16, enabled=self.precision == "bfloat16"):
+                return torch.nn.functional.cross_entropy(model(x), labels)
+
+        if is_compiled:
+            torch.compiler.reset()
+            loss_of = torch.compile(loss_of, dynamic=False, fullgraph=True)
+
+        def step() -> Any:
+            opt.zero_grad()
+            loss = loss_of()
+            loss.backward()
+            opt.step()
+            return loss.detach()
+
+        timed = torch_graph(torch, step) if is_captured else step
+        model.load_state_dict({key: torch.from_dlpack(value) for key, value in ours.state_dict().items()})
+        return lambda: [timed(), *(p.grad for p in parameters[-2:])]
 
 
-def _cnn(nn: Any) -> Any:
-    return nn.Sequential(
-        *(nn.Conv2d(1, 32, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)),
-        *(nn.Conv2d(32, 64, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)),
-        *(nn.Flatten(), nn.Linear(3136, 128), nn.ReLU(), nn.Linear(128, _CLASSES)),
-    )
-
-
-def _start(make: _Make, shape: tuple[int, ...], device: str) -> tuple[Any, tg.Tensor, tg.Tensor]:
-    tg.manual_seed(0)
-    x, labels = tg.randn(_BATCH, *shape, device=device), tg.randint(0, _CLASSES, _BATCH, device=device)
-    return make(tg.nn).to(device), x, labels
-
-
-def _ours(make: _Make, shape: tuple[int, ...], device: str) -> Run:
-    model, x, labels = _start(make, shape, device)
-    parameters = list(model.parameters())
-    opt = tg.optim.Adam(parameters)
-
-    def run() -> list[Any]:
-        with tg.Graph() as g:
-            loss = tg.cross_entropy(model(x), labels)
-        opt.zero_grad()
-        g.backward(loss)
-        opt.step()
-        return [loss, *(p.grad for p in parameters)]
-
-    return run
-
-
-def _theirs(make: _Make, shape: tuple[int, ...], device: str) -> Run:
-    import torch
-
-    torch.backends.cudnn.benchmark = True
-    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
-    ours, *data = _start(make, shape, device)
-    x, labels = map(torch.from_dlpack, data)
-    model = make(torch.nn).to(device)
-    model.load_state_dict({key: torch.from_dlpack(value) for key, value in ours.state_dict().items()})
-    parameters = list(model.parameters())
-    opt = torch.optim.Adam(parameters, fused=True)
-
-    def run() -> list[Any]:
-        loss = torch.nn.functional.cross_entropy(model(x), labels)
-        opt.zero_grad()
-        loss.backward()
-        opt.step()
-        return [loss, *(p.grad for p in parameters)]
-
-    return run
-
-
-def _workload(name: str, make: _Make, shape: tuple[int, ...], calls: int) -> Workload:
-    runs = {OURS: _ours, "PyTorch": _theirs}
-    contenders = {who: functools.partial(run, make, shape) for who, run in runs.items()}
-    return Workload(name, contenders, "ms", 1e3, tolerance=1e-3, gpu_calls=10, cpu_calls=calls)
-
-
-WORKLOADS = [_workload("mlp", _mlp, (784,), calls=200), _workload("cnn", _cnn, (1, 28, 28), calls=10)]
+_ROWS = [
+    _Row(models.mlp, (128, 784), 10, "tf32", cpu_calls=200),
+    _Row(models.cnn, (128, 1, 28, 28), 10, "tf32", cpu_calls=10),
+    _Row(models.resnet18, (128, 3, 224, 224), 1000, "bfloat16"),
+    _Row(models.gpt, (32, 256), 8192, "bfloat16"),
+]
+WORKLOADS = [row.workload() for row in _ROWS]

@@ -7,10 +7,12 @@ from tapegraph import engine as engine
 from tapegraph import nn, optim, testing
 from tapegraph import ops as ops
 from tapegraph import viz as viz
+from tapegraph.engine.capture import capture
 from tapegraph.engine.checkpoint import checkpoint
 from tapegraph.engine.create import asarray, from_dlpack, tensor
 from tapegraph.engine.graph import Graph
 from tapegraph.engine.op import op
+from tapegraph.engine.precision import autocast
 from tapegraph.engine.state import no_grad, scope
 from tapegraph.engine.tensor import Tensor
 from tapegraph.engine.transforms import grad, value_and_grad, vjp
@@ -94,6 +96,7 @@ from tapegraph.ops.creation import (
 )
 from tapegraph.ops.einsum import einsum
 from tapegraph.ops.fractional import fractional_max_pool2d, fractional_max_pool3d
+from tapegraph.ops.fusion import fuse
 from tapegraph.ops.gathering import embedding, scatter_add, take_along_axis
 from tapegraph.ops.joining import concatenate, pad, split, stack
 from tapegraph.ops.labelled import Segments
@@ -234,6 +237,7 @@ __all__ = [
     "as_contiguous",
     "asarray",
     "astype",
+    "autocast",
     "avg_pool1d",
     "avg_pool2d",
     "avg_pool3d",
@@ -244,6 +248,7 @@ __all__ = [
     "bitwise_or",
     "bitwise_xor",
     "broadcast_to",
+    "capture",
     "ceil",
     "celu",
     "checkpoint",
@@ -289,6 +294,7 @@ __all__ = [
     "from_dlpack",
     "full",
     "full_like",
+    "fuse",
     "gelu",
     "get_default_device",
     "get_rng_state",

@@ -8,10 +8,11 @@ from benchmarks import harness, msd, small, spatial, training
 QUICK = ["permute", "transpose_batch", "fractional", "segment_mean", "supervoxel_max"]
 
 
-@pytest.mark.parametrize("workload", small.WORKLOADS + training.WORKLOADS, ids=lambda each: each.name)
-def test_a_small_row_agrees_with_its_peer(workload, torch, device):
-    times, _ = harness.measure(dataclasses.replace(workload, cpu_calls=1), device, repeats=1)
-    assert list(times) == ["tapegraph", "PyTorch"] and min(times.values()) > 0
+@pytest.mark.parametrize("workload", small.WORKLOADS + training.WORKLOADS[:2], ids=lambda each: each.name)
+def test_a_small_row_agrees_with_its_peer(workload, torch, device, request):
+    request.addfinalizer(lambda: setattr(torch.backends.cuda.matmul, "allow_tf32", False))
+    times, _ = harness.measure(dataclasses.replace(workload, cpu_calls=1), device, 1, ["torch.compile"])
+    assert {"tapegraph", "PyTorch"} <= set(times) and min(times.values()) > 0
 
 
 @pytest.mark.parametrize("other", [[1.01], [float("nan")], [float("inf")], [1.0, 1.0]])

@@ -9,7 +9,6 @@ import pytest
 
 import tapegraph as tg
 from tapegraph.kernels import (
-    adam,
     binding,
     conv,
     copying,
@@ -29,6 +28,7 @@ from tapegraph.kernels import (
     resample,
     segments,
     softmax,
+    updates,
 )
 from tapegraph.kernels.msd_plan import Architecture
 from tapegraph.kernels.window import adaptive, sliding
@@ -54,7 +54,7 @@ def test_nvrtc_compiles_every_variant(file, name):
     nvrtc = pytest.importorskip(
         "cuda.bindings.nvrtc", reason="needs NVRTC, which pip has for Linux and Windows"
     )
-    source = launcher._PRELUDE.read_text() + launcher._read(FOLDER / file)
+    source = launcher._PRELUDE.read_text() + launcher.read(FOLDER / file)
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), file.encode(), 0, [], [])
     for expression in VARIANTS[file][name]:
         nvrtc.nvrtcAddNameExpression(program, expression.encode())
@@ -209,13 +209,24 @@ def run_dense_stack(dtype):
         yield from (y, *msd.backward(gy, stack, weights, trains=True))
 
 
-def run_adam(dtype):
-    for count in 2, 3:
-        weight = noise((19, 15), dtype).copy()
-        moments = [abs(weight) / 10 for _ in range(count)]
-        for step in 1, 2, 3:
-            adam.update(weight, noise((15, 19), dtype).T / step, moments, step, 0.1, (0.9, 0.8), 1e-3)
-        yield from (weight, *moments)
+def run_updates(dtype):
+    wide = "float64" if dtype == "float64" else "float32"
+    for rule, kept, settings in [
+        (updates.SGD, [True], (-1, 0.1, 0.5, 0.9, 0.7, 1)),
+        (updates.ADAM, [True, True, True], (1, 0, 0.1, 0.1, 0.2, 1e-3, 0.9)),
+        (updates.RMSPROP, [True, False, True], (1, 0.1, 0.1, 0.2, 0.5, 0.5)),
+    ]:
+        shapes = [(19, 15), (), (0, 2), (1024,), (1025,)] + [(3,)] * (62 * (rule == updates.SGD))
+        jobs = [
+            updates.Job(
+                noise(s, dtype),
+                noise(s[::-1], dtype).T,
+                [tg.full(s, 0.5, wide).data if k else None for k in kept],
+            )
+            for s in shapes
+        ]
+        updates.update(rule, jobs, lambda settings=settings: settings)
+        yield from (x for job in jobs for x in (job.weight, *job.states) if x is not None)
 
 
 def run_recurrent(dtype):
@@ -236,7 +247,7 @@ def run_resample(dtype):
     yield from (y, resample.resize(noise(y.shape, dtype), axes, is_adjoint=True))
 
 
-WIDE_RUNS = [run_planes, run_dense_stack, run_adam, run_recurrent]  # their ops widen 16-bit floats
+WIDE_RUNS = [run_planes, run_dense_stack, run_recurrent]  # their ops widen 16-bit floats
 RUNS = [
     *WIDE_RUNS,
     run_pooling,
@@ -247,6 +258,7 @@ RUNS = [
     run_resample,
     run_softmax,
     run_scatter,
+    run_updates,
     run_random,
 ]
 

@@ -217,7 +217,9 @@ def test_gpt_learns_a_text_and_its_folder_loads_again(device, tiny_gpt, run, ref
     assert run("gpt.py", "generate", "e f", "--model", "tuned", "--tokens", 5) == "e f g a b c d\n"
     assert "fewer than 24 tokens" in refusal("gpt.py", "generate", "a " * 24, "--model", "tuned")
     assert "already holds config.json" in refusal("gpt.py", "train", "text.txt", *options)
-    assert "lower --lr" in refusal("gpt.py", "train", "text.txt", *options, "--out", "ruined", "--lr", 30, "--steps", 2)
+    assert "lower --lr" in refusal(
+        "gpt.py", "train", "text.txt", *options, "--out", "ruined", "--lr", 30, "--steps", 2
+    )
     assert not list(Path("ruined").iterdir())
     Path("text.txt").write_bytes("a\nb é".encode("latin-1"))
     assert "line 2 of text.txt is not in UTF-8" in refusal("gpt.py", "train", "text.txt", *options)

@@ -112,6 +112,7 @@ def test_the_table_covers_every_differentiable_function():
         "astype",
         "to",
         "argsort",
+        "fuse",
         "clip_grad_norm_",
         "clip_grad_value_",
         "PackedSequence",

@@ -53,7 +53,6 @@ def spread_instances(*rest):
 
 
 _ARGUMENTS = {
-    "adam.cu": {"adam": instances(WIDE, INDEX)},
     "bounds.cu": {"check_range": ["long long"], "check_labels": instances(INTEGERS, PLACES)},
     "conv.cu": {name: instances(WIDE, SLIDING, INDEX) for name in ("unfold", "fold")},
     "copying.cu": {
@@ -101,6 +100,7 @@ _ARGUMENTS = {
         "join_pieces": segment_instances(Turns("114"), INDEX),
         "spread": spread_instances(Turns(["4, 1", "1, 2", "4, 2"]), INDEX),
     },
+    "updates.cu": {"update": instances(FLOATS, ["0", "1", "2"])},
     "softmax.cu": {"softmax": instances(FLOATS, BOOLS, Turns(["32", "256", "32"]), INDEX)},
 }
 

@@ -30,12 +30,12 @@ def backpropagate(
     whatever graphs are open, in a scope for the pass.
     """
     state = local.state
-    outside = state.scope
+    outside = state.scope, state.precision
     try:
         with watch.running(gradients) if watch else contextlib.nullcontext():
             _run_tape(tape, gradients, retain, watch, wanted)
     finally:
-        state.scope = outside
+        state.scope, state.precision = outside
     return gradients
 
 
@@ -80,7 +80,7 @@ def _run_tape(
                 backward = _made_again(backward, reruns)
             if watch is not None:
                 watch.before(record, incoming)
-            run = _run
+            run, state.precision = _run, record._precision
             if is_recorded:
                 state.scope = (*inside, Visit(f"of {record.op}"))
                 run = _run if record._definition.is_higher_order else _run_first_order

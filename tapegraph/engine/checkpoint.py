@@ -9,11 +9,12 @@ from tapegraph.engine import samples, source, writes
 from tapegraph.engine.closures import held_by
 from tapegraph.engine.graph import Graph
 from tapegraph.engine.journal import Journal
+from tapegraph.engine.precision import autocast
 from tapegraph.engine.record import Deferred, Input, Output, Record
 from tapegraph.engine.state import local, recording_on
 from tapegraph.engine.tensor import CONSTANT, Tensor, new_key
 from tapegraph.engine.trees import leaves_of, map_leaves
-from tapegraph.kernels import devices, dtypes
+from tapegraph.kernels import devices, dtypes, recording
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -89,7 +90,7 @@ class _Echo(Graph):
 class _Call:
     def __init__(self, f: Callable[..., Any], arguments: Any, graphs: Sequence[Graph]) -> None:
         self._f, self._arguments = f, _snapshot(arguments)
-        self._where = source.here(())
+        self._where, self._precision = source.here(()), local.state.precision
         self._follows_leaves = [getattr(graph, "follows_leaves", graph._tracks_leaves) for graph in graphs]
         # Inside another checkpoint's second run, tensors will take the keys that they had in its first.
         self._renamed: _Firsts = getattr(graphs[0], "firsts", {})
@@ -143,7 +144,7 @@ class _Call:
         with self.journal.rewound():
             self._require_unwritten(self._given())
             clock = writes.clock
-            with recording_on(tuple(echoes)):
+            with recording_on(tuple(echoes)), autocast(self._precision):
                 result = self._f(*args, **kwargs)
             operands = [x for echo in echoes for each in echo.operands.values() if (x := each()) is not None]
             self._require_unwritten([x for x in operands if writes.stamp_of(x._data) <= clock])
@@ -213,12 +214,13 @@ def _snapshot(arguments: Any) -> Any:
 
 
 def _samples_of(backward: Any, seen: dict[int, object]) -> list[samples.Sample]:
+    if recording.capturing():  # a replay cannot compare them; the step's first call did
+        return []
     if type(backward) is Deferred:
         return backward.samples
     return [samples.spread(array) for array, x in held_by(backward, seen) if x is not None]
 
 
 def _sums_of(result: Any) -> list[samples.Sample]:
-    return [
-        samples.sums(array) for array, x in held_by(result, {}) if x is not None and x.dtype in dtypes.FLOATS
-    ]
+    held = () if recording.capturing() else held_by(result, {})
+    return [samples.sums(array) for array, x in held if x is not None and x.dtype in dtypes.FLOATS]

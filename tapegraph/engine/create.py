@@ -7,7 +7,7 @@ import numpy as np
 from tapegraph.engine.errors import named
 from tapegraph.engine.state import local
 from tapegraph.engine.tensor import Operand, Tensor
-from tapegraph.kernels import devices, dtypes
+from tapegraph.kernels import devices, dtypes, symbols
 from tapegraph.kernels.devices import CPU, Array
 from tapegraph.kernels.dtypes import DTypeLike
 
@@ -101,7 +101,9 @@ def device_among(values: Any) -> str | None:
     return device
 
 
-def mixed_devices(first: str, second: str) -> ValueError:
+def mixed_devices(first: str, second: str) -> Exception:
+    if symbols.DEVICE in (first, second):
+        return TypeError(symbols.CLOSES_OVER)
     return ValueError(f"expected operands on one device, got {first} and {second}; move one with .to(device)")
 
 

@@ -92,8 +92,8 @@ class Graph:
                     continue
                 if gradient.dtype != leaf.dtype or gradient.device != leaf.device:  # it was moved since
                     gradient = gradient.to(leaf.device).astype(leaf.dtype, copy=False)
-                if leaf._grad is not None:
-                    totals.append((leaf, leaf._grad + gradient))
+                if (earlier := leaf.grad) is not None:
+                    totals.append((leaf, earlier + gradient))
                     if watch is not None:
                         watch.check_total(*totals[-1])
                 else:

@@ -9,6 +9,7 @@ import numpy as np
 
 import tapegraph as tg
 from tapegraph.kernels import devices, dtypes
+from tapegraph.kernels.symbols import Symbol
 
 if TYPE_CHECKING:
     from tapegraph.engine.tensor import Operand, Tensor
@@ -101,7 +102,7 @@ class ArrayMethods:
         return bool(tg.equal(self, value).any())
 
     def __bool__(self) -> bool:
-        if self.size != 1:
+        if self.size != 1 and type(self._data) is not Symbol:
             raise ValueError(
                 f"a tensor of shape {self._data.shape} is neither true nor false; use any or all"
             )

@@ -8,7 +8,7 @@ from types import FunctionType
 from typing import Any, ParamSpec, TypeAlias, TypeVar, overload
 
 from tapegraph.engine import settings, watch, writes
-from tapegraph.engine.arguments import PLAIN, Found, adopt, count_positions, position_of, signature_of
+from tapegraph.engine.arguments import PLAIN, Found, adopt, count_positions, leaves, position_of, signature_of
 from tapegraph.engine.create import asarray, mixed_devices
 from tapegraph.engine.errors import USUAL, name_error
 from tapegraph.engine.labels import origin_of
@@ -16,7 +16,7 @@ from tapegraph.engine.record import Backward, Definition, Input, Output, Record
 from tapegraph.engine.source import USERS_FILES, users_frame
 from tapegraph.engine.state import State, local, require_argument
 from tapegraph.engine.tensor import LEAF, RESULT, Tensor, new_key
-from tapegraph.kernels import devices
+from tapegraph.kernels import devices, recording
 from tapegraph.kernels.devices import CPU
 from tapegraph.kernels.dtypes import FLOATS, float32
 
@@ -77,9 +77,12 @@ def op(forward: Any = None, /, *, higher_order: bool = False) -> Any:
             if not is_usual or outer is not None:
                 args, kwargs, found = adopt(forward, args, kwargs)
                 device = _check_tensors(found, state)
-            if device is not CPU and device is not None and not devices.is_current(device):
-                with devices.use(device):
-                    return call(*args, **kwargs)
+            if device is not CPU and device is not None:
+                if not devices.is_current(device):
+                    with devices.use(device):
+                        return call(*args, **kwargs)
+                if (step := recording.local.step) is not None:
+                    step.uses(device, leaves([*args, *kwargs.values()]))
             if is_built_in and not graphs:  # its result needs no checking
                 return (forward(*args, **kwargs) if kwargs else forward(*args))[0]
 
@@ -190,6 +193,7 @@ def _record(
         record._inputs = tuple(inputs)  # unlike a list, the cycle collector stops visiting it
         record._kind = kind
         record._clock = writes.clock
+        record._precision = state.precision
         record._settings = kept
         record._code = code
         record._offset = frame.f_lasti

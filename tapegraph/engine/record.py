@@ -75,6 +75,7 @@ class Record:
         "_measured",
         "_offset",
         "_outputs",
+        "_precision",
         "_settings",
         "backward",
         "scope",
@@ -87,6 +88,7 @@ class Record:
     _outputs: tuple[Output, ...]
     _kind: int  # of its float outputs
     _clock: int
+    _precision: str | None
     _code: CodeType  # with `_offset`, the user's call; its line is looked up only when asked for
     _offset: int
     _settings: Kept | None

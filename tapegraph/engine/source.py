@@ -6,6 +6,7 @@ from pathlib import Path
 from types import CodeType, FrameType
 
 _PACKAGE = str(Path(__file__).parents[1] / "_")[:-1]  # with the separator
+_LIBRARIES = "cupy", "numpy", "nvmath", "contextlib"
 _OUR_FILES: set[str] = set()  # those met so far
 USERS_FILES: set[str] = set()
 
@@ -20,6 +21,12 @@ def users_frame(frame: FrameType) -> FrameType:
         else:
             frame = caller
     return frame
+
+
+def is_users(frame: FrameType) -> bool:
+    """Whether it is neither ours nor in one of the array libraries."""
+    library = frame.f_globals.get("__name__", "").partition(".")[0]
+    return not frame.f_code.co_filename.startswith(_PACKAGE) and not library.startswith(_LIBRARIES)
 
 
 def line_of(code: CodeType, offset: int) -> int:

@@ -16,11 +16,12 @@ if TYPE_CHECKING:
 
 
 class State:
-    __slots__ = ("forward", "graphs", "scope", "unwatched", "watchers")
+    __slots__ = ("forward", "graphs", "precision", "scope", "unwatched", "watchers")
 
     def __init__(self) -> None:
         self.graphs: tuple[Graph, ...] = ()  # the open graphs, outermost first; none while paused
         self.scope: tuple[str, ...] = ()
+        self.precision: str | None = None  # autocast's
         self.watchers = 0  # how many entered graphs profile or check for NaN
         self.unwatched = 0  # which of the two is done for a whole closure, and so not for its ops
         # While an op's forward runs: its name, the graphs it paused, its tensor arguments with their

@@ -14,7 +14,7 @@ from tapegraph.engine.errors import named
 from tapegraph.engine.labels import Origin, origin_of
 from tapegraph.engine.methods import ArrayMethods
 from tapegraph.engine.state import alive, is_tracked, local, require_argument
-from tapegraph.kernels import bounds, devices, dtypes
+from tapegraph.kernels import bounds, devices, dtypes, recording, symbols
 from tapegraph.kernels.devices import CPU, Array, Shape
 from tapegraph.kernels.dtypes import DType
 from tapegraph.kernels.elementwise import cast
@@ -39,7 +39,7 @@ class Tensor(ArrayMethods):
             self._device = CPU
         elif isinstance(data, np.generic | np.ndarray):
             data, self._device = np.asarray(data), CPU
-        elif devices.is_gpu_array(data):
+        elif devices.is_array(data):
             self._device = devices.device_of(data)
         else:
             raise TypeError(f"Tensor: expected an array, got {type(data).__name__}; use tg.tensor(data)")
@@ -117,10 +117,14 @@ class Tensor(ArrayMethods):
     @property
     def grad(self) -> Tensor | None:
         """What `Graph.backward` has added up for this leaf. Setting it stores a copy."""
+        if (step := recording.local.step) is not None:
+            step.touches_gradient(self, is_read=True)
         return self._grad
 
     @grad.setter
     def grad(self, value: Operand | None) -> None:
+        if (step := recording.local.step) is not None:
+            step.touches_gradient(self, is_read=False)
         if value is None or value is self._grad:
             self._grad = value
             return
@@ -143,14 +147,14 @@ class Tensor(ArrayMethods):
 
     def numpy(self) -> np.ndarray[Any, Any]:
         """A copy on the host."""
-        host = devices.to_host(self.data)
+        host = self._on_host(self.data)
         return host.copy() if host is self._data else host
 
     def item(self) -> Any:
         """The only element, as a Python number."""
-        if self.size != 1:
+        if self.size != 1 and self._device is not symbols.DEVICE:
             raise ValueError(f"item: expected one element, got shape {self.shape}")
-        return devices.to_host(self.data).item()
+        return self._on_host(self.data).item()
 
     @named
     def assign(self, values: Operand) -> Self:
@@ -171,9 +175,12 @@ class Tensor(ArrayMethods):
     def _write(self, index: Any, values: Operand) -> None:
         with devices.use(self._device):
             selection = self._select(index)
-            bounds.wait(self._device)  # a bad index must not change anything
+            if selection.has_arrays:
+                bounds.wait(self._device)  # a bad index must not change anything
             journal.before_write(self._data)
             selection.set(self._data, self._conform(values))
+            if (step := recording.local.step) is not None and self._device != CPU:
+                step.uses(self._device, [self, values, *(index if isinstance(index, tuple) else [index])])
         writes.stamp(self._data)
 
     def _update(self, op: Callable[[Operand, Operand], Tensor], other: Operand) -> Tensor:
@@ -199,6 +206,7 @@ class Tensor(ArrayMethods):
 
     def _replace(self, array: Array) -> None:
         """Hold another array, of any dtype or device. Closures that need the old one will raise."""
+        recording.refuse("giving a tensor other memory", "Write into it with assign()")
         self._data, self._device = array, devices.device_of(array)
         writes.stamp(array)
 
@@ -215,6 +223,16 @@ class Tensor(ArrayMethods):
         values = tg.engine.create.as_tensor(values, self._device)
         return cast(values._data, self.dtype)
 
+    def _on_host(self, array: Array) -> np.ndarray[Any, Any]:
+        if (step := recording.local.step) is not None and self._device in (
+            step.device,
+            *step.devices - {CPU},
+        ):
+            recording.refuse(
+                "reading a tensor on the host", "Return it from the step, and read it afterwards"
+            )
+        return devices.to_host(array)
+
     def _untracked(self, conversion: str, remedy: str) -> Array:
         if is_tracked(self):
             raise RuntimeError(f"{conversion} would drop the gradient of a tracked tensor. {remedy}")
@@ -227,7 +245,7 @@ class Tensor(ArrayMethods):
         array = self._untracked("converting to an array", remedy)
         if copy is False and self._device != CPU:
             raise ValueError(f"a tensor on {self._device} cannot become a NumPy array without a copy")
-        return np.array(devices.to_host(array), dtype=dtype, copy=copy)
+        return np.array(self._on_host(array), dtype=dtype, copy=copy)
 
     def __float__(self) -> float:
         self._untracked("float()", "Use tapegraph's functions, or x.item() for the value alone")
@@ -254,7 +272,7 @@ class Tensor(ArrayMethods):
 
     def __repr__(self) -> str:
         prefix = f"{type(self).__name__}("
-        host = devices.to_host(self._data)
+        host = self._on_host(self._data)
         parts = [np.array2string(cast(host, dtypes.accumulator(host.dtype)), separator=", ", prefix=prefix)]
         is_cut = not 0 < self.size <= np.get_printoptions()["threshold"]
         parts += [f"shape={self.shape}"] * is_cut + [f"dtype={self.dtype}"]

@@ -8,7 +8,7 @@ import itertools
 import weakref
 
 from tapegraph.engine.closures import held_by
-from tapegraph.kernels import devices
+from tapegraph.kernels import devices, recording
 from tapegraph.kernels.devices import Array
 
 clock = 0
@@ -20,6 +20,8 @@ def stamp(array: Array) -> None:
     global clock
     clock = next(_ticks)
     set_stamp(array, clock)
+    if (step := recording.local.step) is not None:
+        step.written.append(weakref.ref(devices.owner_of(array)))
 
 
 def stamp_of(array: Array) -> int:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tapegraph.kernels import devices, dtypes, launcher
+from tapegraph.kernels import devices, dtypes, launcher, recording
 from tapegraph.kernels.devices import Array
 from tapegraph.kernels.dtypes import DType
 
@@ -71,19 +71,28 @@ def _fault_for(indices: Array) -> Array:
     device = devices.device_of(indices)
     if device not in _faults:
         _faults[device] = devices.xp_of(indices).zeros(3, np.int64)
-    devices.pending_checks[device] = functools.partial(_raise_fault, device)
-    return _faults[device]
+    fault = _faults[device]
+    expect = functools.partial(
+        devices.pending_checks.__setitem__, device, functools.partial(_raise_fault, fault)
+    )
+    if step := recording.capturing():
+        step.effects += [expect] * ("faults" not in step.kept)
+        step.kept["faults"] = fault
+    else:
+        expect()
+    return fault
 
 
 def wait(device: str) -> None:
     """Raise now what the checks on `device` have found."""
-    if check := devices.pending_checks.pop(device, None):
+    if not recording.capturing() and (check := devices.pending_checks.pop(device, None)):
         check()
 
 
-def _raise_fault(device: str) -> None:
-    code, index, length = _faults[device].tolist()
+def _raise_fault(fault: Array) -> None:
+    code, index, length = fault.tolist()
     if code:
-        del _faults[device]
+        with devices.use(device := devices.device_of(fault)):
+            fault.fill(0)
         message = _MESSAGES[abs(code) - 1].format(index=index % 2**64 if code < 0 else index, length=length)
         raise IndexError(f"{message} (found on {device} by an earlier op; on the CPU the op itself raises)")

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from tapegraph.kernels import copying, dtypes
+from tapegraph.kernels import blas, copying, dtypes
 from tapegraph.kernels.devices import Array, Shape, xp_of
 from tapegraph.kernels.elementwise import cast, widen
 from tapegraph.kernels.launcher import Kernel
@@ -24,34 +24,40 @@ _GPU_COLUMNS = 2**27
 _FEW_WEIGHTS_A_PIXEL = 4
 
 
-def convolve(x: Array, w: Array, bias: Array | None, window: Layout, groups: int) -> Array:
+def convolve(
+    x: Array, w: Array, bias: Array | None, window: Layout, groups: int, tf32: bool = False
+) -> Array:
     y = xp_of(x).empty((len(x), len(w), *window.output), x.dtype)
     filters, apart = _filters(w, groups), _goes_apart(x, w.size, window)
     for part in _parts(x, x.shape[1], window):
-        product = filters @ _matrices(_unfolded(x[part], window), groups, apart)
+        product = blas.matmul(filters, _matrices(_unfolded(x[part], window), groups, apart), tf32)
         _store(_images(product, y[part].shape, apart), bias, y[part])
     return y
 
 
-def image_adjoint(y: Array, w: Array, bias: Array | None, window: Layout, groups: int) -> Array:
+def image_adjoint(
+    y: Array, w: Array, bias: Array | None, window: Layout, groups: int, tf32: bool = False
+) -> Array:
     channels = w.shape[1] * groups
     x = xp_of(y).empty((len(y), channels, *window.input), y.dtype)
     filters = _filters(w, groups).swapaxes(1, 2)
     for part in _parts(y, channels, window):
         batch = len(y[part])
-        columns = (filters @ _matrices(y[part], groups, False)).reshape(
+        columns = blas.matmul(filters, _matrices(y[part], groups, False), tf32).reshape(
             channels, window.taps, batch, *window.output
         )
         _store(_FOLD(columns, window, batch, channels, shape=x[part].shape, G=window.c_type()), bias, x[part])
     return x
 
 
-def filter_adjoint(x: Array, y: Array, window: Layout, groups: int) -> Array:
+def filter_adjoint(x: Array, y: Array, window: Layout, groups: int, tf32: bool = False) -> Array:
     shape = (y.shape[1], x.shape[1] // groups, *window.kernel)
     w = xp_of(x).zeros((groups, math.prod(shape[1:]), shape[0] // groups), dtypes.accumulator(x.dtype))
     apart = _goes_apart(x, w.size, window)
     for part in _parts(x, x.shape[1], window):
-        product = _matrices(_unfolded(x[part], window), groups, apart) @ _matrices(y[part], groups, apart).mT
+        product = blas.matmul(
+            _matrices(_unfolded(x[part], window), groups, apart), _matrices(y[part], groups, apart).mT, tf32
+        )
         w += product.sum(0) if apart else product
     return cast(copying.packed(w.mT).reshape(shape), x.dtype)
 
@@ -76,7 +82,7 @@ def _matrices(images: Array, groups: int, apart: bool) -> Array:
     (batch, channels), pixels = images.shape[:2], math.prod(images.shape[2:])
     if apart:
         return widen(images).reshape(batch, groups, channels // groups, pixels)
-    return widen(images.swapaxes(0, 1)).reshape(groups, channels // groups, batch * pixels)
+    return widen(copying.reshape(images.swapaxes(0, 1), (groups, channels // groups, batch * pixels)))
 
 
 def _images(matrices: Array, shape: Shape, apart: bool) -> Array:

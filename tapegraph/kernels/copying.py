@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tapegraph.kernels import devices, launcher
+from tapegraph.kernels import devices, launcher, recording
 from tapegraph.kernels.binding import Struct
 from tapegraph.kernels.common import DIVIDER, WIDEST_ACCESS, address, divider, pack_width, threads_for
 from tapegraph.kernels.devices import Array, Shape
@@ -57,7 +57,19 @@ def copy(array: Array) -> Array:
     plan = _plan(array.shape, array.strides, array.itemsize, address(array) % WIDEST_ACCESS)
     if plan is None:
         return array.copy(order="C")
-    return plan.kernel(_memory_of(array, plan), *plan.arguments, **plan.options)
+    return plan.kernel(memory_of(array, plan.origin, plan.extent), *plan.arguments, **plan.options)
+
+
+def concatenate(arrays: list[Array], axis: int) -> Array:
+    """Of one dtype. CuPy's sends a table from the host if there are many, which cannot be captured."""
+    xp = devices.xp_of(arrays[0])
+    if not recording.capturing():
+        return xp.concatenate(arrays, axis)
+    edges, shape = np.cumsum([0, *(each.shape[axis] for each in arrays)]).tolist(), arrays[0].shape
+    joined = xp.empty((*shape[:axis], edges[-1], *shape[axis + 1 :]), arrays[0].dtype)
+    for each, start, stop in zip(arrays, edges, edges[1:], strict=False):
+        joined[(*[slice(None)] * axis, slice(start, stop))] = each
+    return joined
 
 
 def _merged_axes(shape: Shape, strides: Shape, itemsize: int) -> list[_Axis]:
@@ -122,14 +134,14 @@ def _walk(axes: list[_Axis], origin: int) -> Struct:
     return Struct(_WALK, list(map(divider, lengths)), sources, targets, origin)
 
 
-def _memory_of(array: Array, plan: _Plan) -> Array:
-    """All the memory that `array` spans, as a flat array."""
+def memory_of(array: Array, origin: int, extent: int) -> Array:
+    """All the memory that `array` spans, as a flat array. `origin` elements of it come before its first."""
     if not isinstance(array, np.ndarray):
-        lowest = array.data - plan.origin * array.itemsize if plan.origin else array.data
-        return devices.xp_of(array).ndarray((plan.extent,), array.dtype, lowest)
+        lowest = array.data - origin * array.itemsize if origin else array.data
+        return devices.xp_of(array).ndarray((extent,), array.dtype, lowest)
     lowest = array[tuple(slice(None, None, -1 if stride < 0 else 1) for stride in array.strides)]
     bits = lowest.view(f"u{array.itemsize}")  # stride tricks do not know bfloat16
-    return np.lib.stride_tricks.as_strided(bits, (plan.extent,), (array.itemsize,)).view(array.dtype)
+    return np.lib.stride_tricks.as_strided(bits, (extent,), (array.itemsize,)).view(array.dtype)
 
 
 def _copy_on_host(array: Array) -> Array:

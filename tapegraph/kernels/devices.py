@@ -10,6 +10,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from tapegraph.kernels import recording, symbols
+from tapegraph.kernels.symbols import Symbol
+
 Array: TypeAlias = Any  # a NumPy or a CuPy array; CuPy ships no type information
 Shape: TypeAlias = tuple[int, ...]
 
@@ -17,6 +20,7 @@ CPU = "cpu"
 INSTALL_CUDA = 'pip install "tapegraph[cuda13]", or "tapegraph[cuda12]" for a CUDA 12 driver'
 
 _ON_HOST = (np.ndarray, np.generic)
+_NOT_ON_A_GPU = (np.ndarray, Symbol)
 _chosen_default: str | None = None
 
 # Checks that a GPU is running on its own, by device. The next read by the host collects them.
@@ -56,8 +60,8 @@ def resolve(device: str | None) -> str:
         return get_default_device()
     if not isinstance(device, str):
         raise TypeError(f"expected a device name ('cpu', 'cuda' or 'cuda:N'), got {device!r}")
-    if device == CPU:
-        return CPU
+    if device == CPU or device is symbols.DEVICE:
+        return CPU if device == CPU else device
     match = re.fullmatch(r"cuda(?::([0-9]+))?", device)
     if match is None:
         cure = "; astype changes the dtype" if device in np.sctypeDict else ""
@@ -97,25 +101,27 @@ def is_gpu_array(value: object) -> bool:
 
 
 def is_array(value: object) -> bool:
-    return isinstance(value, np.ndarray) or is_gpu_array(value)
+    return isinstance(value, _NOT_ON_A_GPU) or is_gpu_array(value)
 
 
 def device_of(array: Array) -> str:
-    return CPU if isinstance(array, _ON_HOST) else f"cuda:{array.data.device_id}"
+    if isinstance(array, _ON_HOST):
+        return CPU
+    return symbols.DEVICE if type(array) is Symbol else f"cuda:{array.data.device_id}"
 
 
 def xp_of(array: Array) -> Any:
     """The module, NumPy or CuPy, that `array` belongs to."""
-    return np if isinstance(array, _ON_HOST) else sys.modules["cupy"]
+    return np if isinstance(array, _ON_HOST) else symbols if type(array) is Symbol else sys.modules["cupy"]
 
 
 def xp_on(device: str) -> Any:
-    return np if device == CPU else sys.modules["cupy"]
+    return np if device == CPU else symbols if device is symbols.DEVICE else sys.modules["cupy"]
 
 
 def is_current(device: str) -> bool:
     """Whether new arrays and launches go to `device` without `use`."""
-    return device == CPU or gpu_count() == 1 or device == resolve("cuda")
+    return device == CPU or device is symbols.DEVICE or gpu_count() == 1 or device == resolve("cuda")
 
 
 def use(device: str) -> contextlib.AbstractContextManager[Any]:
@@ -128,6 +134,10 @@ def use(device: str) -> contextlib.AbstractContextManager[Any]:
 
 def to_host(array: Array) -> np.ndarray[Any, Any]:
     """`array` as a NumPy array, copied only from a GPU. Raises what the GPU's checks have found."""
+    if type(array) is Symbol:
+        raise TypeError(symbols.BRANCHES)
+    if recording.capturing() and not isinstance(array, np.ndarray):
+        recording.refuse("a copy to the host", "Return the tensor from the step instead")
     if pending_checks and (check := pending_checks.pop(device_of(array), None)):
         check()
     host: np.ndarray[Any, Any] = array if isinstance(array, np.ndarray) else array.get()
@@ -141,6 +151,8 @@ def to_device(array: Array, device: str) -> Array:
     if device == CPU:
         return to_host(array)
     with use(device):
+        if (step := recording.capturing()) and device == step.device and isinstance(array, np.ndarray):
+            return step.upload(array, xp_on(device))
         return xp_on(device).array(array, order="C")
 
 

@@ -1,25 +1,28 @@
 """Elementwise functions by name, with the same result dtype on both devices."""
 
+import collections
 import importlib
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from tapegraph.kernels import dtypes
+from tapegraph.kernels import dtypes, symbols
 from tapegraph.kernels.devices import CPU, Array, xp_of, xp_on
 from tapegraph.kernels.dtypes import DType
 
 _SPECIAL = {"expit", "erf"}
 
-# What `function` has found, by name, for the CPU and for a GPU. The hottest path reads these directly.
-found: tuple[dict[str, Callable[..., Array]], ...] = ({}, {})
+# What `function` has found, by device and name. The hottest path reads this directly.
+found: dict[str, dict[str, Callable[..., Array]]] = collections.defaultdict(dict)
 
 
 def function(name: str, device: str) -> Callable[..., Array]:
-    """NumPy's or SciPy's function of that name, or CuPy's version of it."""
-    known = found[device != CPU]
-    if name not in known:
+    """NumPy's or SciPy's function of that name, or its version for that device."""
+    known = found[device]
+    if name not in known and device is symbols.DEVICE:
+        known[name] = symbols.function(name)
+    elif name not in known:
         special = "scipy.special" if device == CPU else "cupyx.scipy.special"
         known[name] = getattr(importlib.import_module(special) if name in _SPECIAL else xp_on(device), name)
     return known[name]

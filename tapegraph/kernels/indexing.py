@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tapegraph.kernels import bounds, devices, dtypes
+from tapegraph.kernels import bounds, devices, dtypes, grouping
 from tapegraph.kernels.devices import Array, Shape
 from tapegraph.kernels.elementwise import cast, widen
 from tapegraph.kernels.launcher import Kernel
@@ -67,6 +67,10 @@ class Selection:
             self._result_axes = tuple(range(start, start + self._arrays[0].ndim))
             self.ndim += len(self._result_axes) - len(self._axes)
 
+    @property
+    def has_arrays(self) -> bool:
+        return bool(self._arrays)
+
     def _as_settings(self) -> dict[str, Any]:
         return {"index": tuple(self._shown)}
 
@@ -109,8 +113,7 @@ class Selection:
             return
         rows = widen(self._as_rows(values, view))
         if not self._distinct and rows.size:
-            flat = self._flat_rows(view)
-            order = flat.argsort(kind="stable")
+            flat, order = self._sorted_rows(view)
             rows = _TOTAL_REPEATS(rows, flat[order], order, *rows.shape)
         self._put(view, cast(widen(view[tuple(self._arrays)]).reshape(rows.shape) + rows, x.dtype))
 
@@ -143,16 +146,19 @@ class Selection:
     def _put(self, view: Array, rows: Array) -> None:
         view[tuple(self._arrays)] = rows.reshape(self._arrays[0].shape + view.shape[len(self._axes) :])
 
-    def _flat_rows(self, view: Array) -> Array:
-        """One number for each pick, equal where picks repeat."""
+    def _sorted_rows(self, view: Array) -> tuple[Array, Array]:
+        """One number for each pick, equal where picks repeat, and the stable order of those."""
         flat = self._arrays[0]
         for array, length in zip(self._arrays[1:], view.shape[1:], strict=False):
             flat = flat * length + array
-        return flat.ravel()
+        flat, count = flat.ravel(), math.prod(view.shape[: len(self._axes)])
+        if isinstance(flat, np.ndarray) or not 0 < flat.size < grouping.LIMIT or count >= grouping.LIMIT:
+            return flat, flat.argsort(kind="stable")
+        # CuPy's sort waits for the GPU, so it cannot be captured.
+        return flat, grouping.Partition(flat.astype(np.int32)[None], count).order[0].astype(np.int64)
 
     def _last_writers(self, view: Array) -> Array:
-        flat = self._flat_rows(view)
-        order = flat.argsort(kind="stable")
+        flat, order = self._sorted_rows(view)
         return order[devices.xp_of(flat).searchsorted(flat[order], flat, side="right") - 1]
 
 

@@ -2,13 +2,14 @@
 
 import os
 import re
+import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from tapegraph.kernels import devices, signature
+from tapegraph.kernels import devices, recording, signature
 from tapegraph.kernels.binding import Binding
 from tapegraph.kernels.devices import Array, Shape
 
@@ -48,7 +49,7 @@ class Kernel:
         *,
         twin: Callable[..., Any] | None = None,
     ) -> None:
-        self._source = f'#line 1 "kernel.cu"\n{source}' if isinstance(source, str) else _read(Path(source))
+        self._source = f'#line 1 "kernel.cu"\n{source}' if isinstance(source, str) else read(Path(source))
         self._signature = signature.parse(self._source, name)
         self._twin = twin
         self._compiled: dict[tuple[str, str], Callable[..., None]] = {}
@@ -148,6 +149,8 @@ class Kernel:
                 values[slot] = _allocate(like, shape, dtype)
         if not bound.size:
             return
+        if step := recording.capturing():  # such as a table, which its cache may drop
+            step.used += [weakref.ref(devices.owner_of(values[slot])) for slot in bound.input_slots]
         for slot in bound.input_slots:
             if not values[slot].flags.c_contiguous:
                 from tapegraph.kernels import copying  # which is itself made of kernels
@@ -176,12 +179,12 @@ def _allocate(like: Array, shape: Shape, dtype: Any) -> Array:
     return devices.xp_of(like).ndarray(shape, dtype)
 
 
-def _read(path: Path) -> str:
+def read(path: Path) -> str:
     """A source file with its neighbours included, and lines numbered as in the files."""
     lines = [f'#line 1 "{path.name}"']
     for number, line in enumerate(path.read_text(encoding="utf-8-sig").splitlines(), 1):
         included = re.match(r'\s*#include\s+"(.+?)"', line)
         if included and (header := path.parent / included[1]).is_file():
-            line = f'{_read(header)}\n#line {number + 1} "{path.name}"'
+            line = f'{read(header)}\n#line {number + 1} "{path.name}"'
         lines.append(line)
     return "\n".join(lines)

@@ -1,3 +1,5 @@
+#include "common.cuh"
+
 // Philox4x64-10 (Salmon, Moraes, Dror and Shaw, 2011), laid out as NumPy's generator of that name,
 // so that a seed gives the same numbers on both devices.
 constexpr unsigned long long MULTIPLIER_0 = 0xD2E7470EE14C6C93ull, MULTIPLIER_1 = 0xCA5A826395121157ull;
@@ -5,11 +7,13 @@ constexpr unsigned long long KEY_STEP_0 = 0x9E3779B97F4A7C15ull, KEY_STEP_1 = 0x
 constexpr int ROUNDS = 10;
 constexpr int BLOCK_BYTES = 32;
 
-// A thread owns one block of random bits: eight floats or four doubles in [0, 1).
+// A thread owns one block of random bits: eight floats or four doubles in [0, 1). In a captured step, the
+// seed and the draw are at `live`.
 template <typename T, bool Double>
-__global__ void uniform(unsigned long long seed, unsigned long long draw, long long count, T* out,
-                        long long size) {
+__global__ void uniform(unsigned long long seed, unsigned long long draw,
+                        OPTIONAL const unsigned long long* live, long long count, T* out, long long size) {
     constexpr int PER_BLOCK = BLOCK_BYTES / sizeof(T);
+    if (live) seed = live[0], draw = live[1];
     for (long long block : tg::each(size)) {
         unsigned long long word[4] = {block + 1ull, draw, 0, 0}, key0 = seed, key1 = 0;
         for (int round = 0; round < ROUNDS; ++round) {

@@ -5,18 +5,20 @@ import math
 import operator
 import os
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TypeAlias
 
 import numpy as np
 
-from tapegraph.kernels import devices, dtypes
+from tapegraph.kernels import devices, dtypes, recording
 from tapegraph.kernels.devices import Array, Shape
 from tapegraph.kernels.dtypes import DType
 from tapegraph.kernels.launcher import Kernel
 
-Draw: TypeAlias = tuple[int, int]  # a seed, and how many draws came before
+Draw: TypeAlias = tuple[
+    Sequence[int], Array
+]  # a seed and how many draws came before; or where a replay has those
 
 _BLOCK_BYTES = 32
 
@@ -53,13 +55,17 @@ def replaying(draws: list[Draw]) -> Iterator[None]:
         _local.notes, _local.replayed = before
 
 
-def _next_draw() -> Draw:
+def _advance() -> tuple[int, int]:
     with _lock:
-        draw = _state["seed"], _state["draws"]
-        if _local.replayed is None:
-            _state["draws"] += 1
-        else:
-            draw = next(_local.replayed, draw)
+        _state["draws"] += 1
+        return _state["seed"], _state["draws"] - 1
+
+
+def _next_draw() -> Draw:
+    if _local.replayed is None:
+        draw = recording.live(_advance, 2, np.uint64)
+    else:
+        draw = next(_local.replayed, ((0, 0), None))
     for each in _local.notes:
         each.append(draw)
     return draw
@@ -78,6 +84,7 @@ def get_rng_state() -> dict[str, int]:
 
 def set_rng_state(state: Mapping[str, int]) -> None:
     """Go back to a snapshot from `get_rng_state`."""
+    recording.refuse("setting the random state", "Set it between calls of the step")
     if not isinstance(state, Mapping) or set(state) != set(_state):
         raise ValueError(f"set_rng_state: expected what get_rng_state returned, got {state!r}")
     for name, value in state.items():
@@ -94,7 +101,12 @@ def uniform(shape: Shape, dtype: DType, device: str) -> Array:
     """Numbers in [0, 1)."""
     xp = devices.xp_on(device)
     out = xp.empty(math.prod(shape), dtypes.accumulator(dtype))
-    _UNIFORM(*_next_draw(), out.size, out=out, size=-(-out.nbytes // _BLOCK_BYTES), Double=out.itemsize == 8)
+    if recording.local.step is not None:
+        recording.local.step.devices.add(device)
+    (seed, draw), live = _next_draw()
+    _UNIFORM(
+        seed, draw, live, out.size, out=out, size=-(-out.nbytes // _BLOCK_BYTES), Double=out.itemsize == 8
+    )
     if dtype in dtypes.HALVES:  # rounding to nearest could give 1
         step = dtypes.epsilon(dtype) / 2
         out = (xp.floor(out / step) * step).astype(dtype)
@@ -110,7 +122,7 @@ def normal(shape: Shape, dtype: DType, device: str) -> Array:
     return pairs[:count].astype(dtype, copy=False).reshape(shape)
 
 
-def _uniform_twin(seed: int, draw: int, count: int, Double: bool) -> Array:
+def _uniform_twin(seed: int, draw: int, live: None, count: int, Double: bool) -> Array:
     generator = np.random.Generator(np.random.Philox(key=seed, counter=draw << 64))
     return generator.random(count) if Double else generator.random(count, np.float32)
 

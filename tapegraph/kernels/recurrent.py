@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tapegraph.kernels import launcher
+from tapegraph.kernels import blas, launcher
 from tapegraph.kernels.devices import Array, xp_of
 from tapegraph.kernels.launcher import Kernel
 
@@ -24,14 +24,14 @@ class Trail(NamedTuple):
 
 
 def forward(
-    gates: Array, weight: Array, bias: Array, state: list[Array], steps: Sequence[slice]
+    gates: Array, weight: Array, bias: Array, state: list[Array], steps: Sequence[slice], tf32: bool = False
 ) -> tuple[Array, Trail]:
     """The outputs. It takes over `gates`, the input's share, and moves `state` on to the last step."""
     h, c, is_lstm = _unpacked(state)
     y, before, memory = (xp_of(h).empty((len(gates), h.shape[1]), h.dtype) for _ in range(3))
     for rows in steps:
         live = h[: rows.stop - rows.start]
-        hidden = live @ weight.T
+        hidden = blas.matmul(live, weight.T, tf32)
         out = y[rows], gates[rows], before[rows], memory[rows], live, c[: len(live)]
         if launcher.launches(h):
             _STEP(hidden, bias, h.shape[1], out=out, Lstm=is_lstm)
@@ -41,7 +41,7 @@ def forward(
 
 
 def backward(
-    gy: Array, trail: Trail, weight: Array, to_state: list[Array], steps: Sequence[slice]
+    gy: Array, trail: Trail, weight: Array, to_state: list[Array], steps: Sequence[slice], tf32: bool = False
 ) -> tuple[Array, Array]:
     """The gradients of the input's and the hidden state's shares. `to_state` moves back to the first step."""
     gh, gc, is_lstm = _unpacked(to_state)
@@ -56,7 +56,7 @@ def backward(
             _STEP_BACK(*given, gh.shape[1], out=out, Lstm=is_lstm)
         else:
             (_lstm_step_back if is_lstm else _gru_step_back)(*given, *out)
-        live += to_hidden[rows] @ weight
+        live += blas.matmul(to_hidden[rows], weight, tf32)
     return to_input, to_hidden
 
 

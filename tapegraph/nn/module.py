@@ -13,7 +13,7 @@ from tapegraph.engine.journal import Journaled
 from tapegraph.engine.labels import Visit
 from tapegraph.engine.state import local, no_grad
 from tapegraph.engine.tensor import Operand, Tensor
-from tapegraph.kernels import devices, dtypes
+from tapegraph.kernels import devices, dtypes, recording
 from tapegraph.kernels.dtypes import DTypeLike
 
 
@@ -44,7 +44,6 @@ class Module(Journaled):
     Calling a module runs `forward` in a scope named after it.
     """
 
-    training = True
     _scope: str | None = None
     _prefix = ""  # of its children's scopes, if it opens none itself
     _buffers: Mapping[str, bool] = {}  # name: whether it is in the state_dict
@@ -58,6 +57,18 @@ class Module(Journaled):
 
         def forward(self, *args: Any, **kwargs: Any) -> Any:
             raise NotImplementedError(f"{type(self).__name__} has no forward method")
+
+    @property
+    def training(self) -> bool:
+        mode: bool = vars(self).get("training", True)
+        if (step := recording.local.step) is not None:
+            step.modes.setdefault(id(self), (self, mode))
+        return mode
+
+    @training.setter
+    def training(self, mode: bool) -> None:
+        _ = self.training  # a captured step notes the mode that it found
+        vars(self)["training"] = mode
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         state = local.state
@@ -77,6 +88,10 @@ class Module(Journaled):
                     + "; assign() overwrites a parameter's values"
                     * (kind is Parameter)
                 )
+        if (step := recording.local.step) and isinstance(old := vars(self).get(name), Tensor):
+            is_state = name in self._buffers or id(old) in step.tensors
+            if is_state and old is not value and old._key < step.start:
+                recording.refuse(f"replacing {type(self).__name__}.{name}", "Write into it with assign()")
         if name in self._buffers and value is not None:
             value = _owned(value)
         elif isinstance(value, Module) and value._scope is None:

@@ -5,6 +5,7 @@ from typing import Any
 
 from tapegraph.engine.create import as_tensor
 from tapegraph.engine.errors import USUAL, name_error
+from tapegraph.engine.precision import mixes
 from tapegraph.engine.tensor import Operand, Tensor
 from tapegraph.kernels.dtypes import DTypeLike
 from tapegraph.nn import init
@@ -81,7 +82,7 @@ class _Recurrent(Layer):
         for name, each, shape in zip("hc", state, shapes, strict=False):
             if each.shape != shape:
                 raise ValueError(f"expected a state {name} of shape {shape}, got {each.shape}")
-            if each.dtype != x.dtype:
+            if each.dtype != x.dtype and not mixes(each.dtype, x.dtype):
                 raise TypeError(f"expected a state {name} of the weight's dtype, {x.dtype}, got {each.dtype}")
         return state
 

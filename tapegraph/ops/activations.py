@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from types import CodeType
 
 from tapegraph.engine.create import as_tensor
 from tapegraph.engine.errors import named
@@ -11,11 +12,13 @@ from tapegraph.kernels import dtypes
 from tapegraph.kernels import softmax as kernels
 from tapegraph.ops import checks
 from tapegraph.ops.compare import clip, keep
+from tapegraph.ops.creation import ones_like
+from tapegraph.ops.fusion import fusing
 from tapegraph.ops.joining import split
 from tapegraph.ops.maths import erf, exp, expm1, log1p, sigmoid, tanh
 from tapegraph.ops.operands import apply, narrow, tensors, wide
 
-_Function = Callable[[Tensor], Tensor]
+_Function = Callable[..., Tensor]
 
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 _GELU_LINEAR = math.sqrt(2 / math.pi)
@@ -26,14 +29,29 @@ _GELU_CUBIC = 0.044715 * _GELU_LINEAR
 def relu(x: Operand) -> Result:
     """`maximum(x, 0)`, but with gradient 0 at 0."""
     y = apply("maximum", x, 0)
-    return y, lambda gy: keep(gy, y != 0)
+    return y, lambda gy: _relu_backward(gy, y)
 
 
-def _curve(x: Operand, value: _Function, slope: _Function) -> Result:
-    """An activation from its value and its slope. It keeps only `x`, and rounds a 16-bit result once."""
+_relu_backward = fusing(lambda gy, y: keep(gy, y != 0), "relu_backward")
+_curves: dict[CodeType, tuple[_Function, _Function]] = {}
+
+
+def _curve(x: Operand, value: _Function, slope: _Function, *numbers: float) -> Result:
+    """An activation from its value and its slope, functions of `x` and the numbers that close over nothing.
+
+    Each becomes one kernel. It keeps only `x`, and rounds a 16-bit result once.
+    """
     x = as_tensor(x)
     checks.require_float(x)
-    return narrow(value(wide(x)), x.dtype), lambda gy: gy * slope(wide(x))
+    if value.__code__ not in _curves:
+        _curves[value.__code__] = (
+            fusing(lambda x, *numbers: narrow(value(wide(x), *numbers), x.dtype), "activation"),
+            fusing(
+                lambda gy, x, *numbers: narrow(gy * slope(wide(x), *numbers), x.dtype), "activation_backward"
+            ),
+        )
+    forward, backward = _curves[value.__code__]
+    return forward(x, *numbers), lambda gy: backward(gy, x, *numbers)
 
 
 def _leak(x: Tensor, passes: Tensor, slope: Operand) -> Tensor:
@@ -43,10 +61,12 @@ def _leak(x: Tensor, passes: Tensor, slope: Operand) -> Tensor:
 @op(higher_order=True)
 def leaky_relu(x: Operand, negative_slope: float = 0.01) -> Result:
     """`x` above 0, and `negative_slope * x` elsewhere."""
-    x = as_tensor(x)
-    checks.require_float(x)
-    passes = x > 0
-    return _leak(x, passes, negative_slope), lambda gy: _leak(gy, passes, negative_slope)
+    return _curve(
+        x,
+        lambda x, leak: _leak(x, x > 0, leak),
+        lambda x, leak: _leak(ones_like(x), x > 0, leak),
+        negative_slope,
+    )
 
 
 @op(higher_order=True)
@@ -68,8 +88,9 @@ def _exponential(x: Operand, height: float, rate: float = 1.0, scale: float = 1.
     """`scale` times `x` above 0, and times `height * expm1(rate * x)` elsewhere."""
     return _curve(
         x,
-        lambda x: (keep(x, x > 0) + expm1(keep(x, ~(x > 0)) * rate) * height) * scale,
-        lambda x: _leak(exp(keep(x, ~(x > 0)) * rate), x > 0, height * rate) * scale,
+        lambda x, height, rate, scale: (keep(x, x > 0) + expm1(keep(x, ~(x > 0)) * rate) * height) * scale,
+        lambda x, height, rate, scale: _leak(exp(keep(x, ~(x > 0)) * rate), x > 0, height * rate) * scale,
+        *(height, rate, scale),
     )
 
 
@@ -133,15 +154,15 @@ def softplus(x: Operand, beta: float = 1.0, threshold: float = 20.0) -> Result:
     if beta == 0:
         raise ValueError("expected a beta other than 0")
 
-    def value(x: Tensor) -> Tensor:
+    def value(x: Tensor, beta: float, threshold: float) -> Tensor:
         is_linear = (scaled := x * beta) > threshold
         return keep(x, is_linear) + keep(logsigmoid(-scaled), ~is_linear) / -beta
 
-    def slope(x: Tensor) -> Tensor:
+    def slope(x: Tensor, beta: float, threshold: float) -> Tensor:
         is_linear = (scaled := x * beta) > threshold
         return keep(sigmoid(scaled), ~is_linear) + is_linear
 
-    return _curve(x, value, slope)
+    return _curve(x, value, slope, beta, threshold)
 
 
 @op(higher_order=True)

@@ -7,6 +7,7 @@ import numpy as np
 from tapegraph.engine.create import as_tensor, device_among
 from tapegraph.engine.errors import named
 from tapegraph.engine.op import Result, op
+from tapegraph.engine.precision import at_most_tf32, lowered
 from tapegraph.engine.state import is_tracked
 from tapegraph.engine.tensor import Operand, Tensor
 from tapegraph.kernels import dtypes
@@ -54,6 +55,7 @@ def attend(
     enable_gqa: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """The result, and the weights that made it, in the dtype of their arithmetic."""
+    query, key, value = lowered(query, key, value)
     shape = _scores_shape(query, key, value, enable_gqa)
     checks.require_probability(dropout_p, "dropout_p")
     scale = 1 / math.sqrt(query.shape[-1] or 1) if scale is None else scale
@@ -113,10 +115,15 @@ def _scores_shape(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -
 def _product(a: Tensor, b: Tensor, shares_heads: bool) -> Tensor:
     """`a @ b`. The heads of `a` that share one of `b` become more rows, so that `b` is not repeated."""
     if not shares_heads or a.shape[-3] == b.shape[-3]:
-        return a @ b
+        return _matmul(a, b)
     *batch, heads, rows, columns = a.shape
-    y = a.reshape(*batch, b.shape[-3], heads // b.shape[-3] * rows, columns) @ b
+    y = _matmul(a.reshape(*batch, b.shape[-3], heads // b.shape[-3] * rows, columns), b)
     return y.reshape(*y.shape[:-3], heads, rows, y.shape[-1])
+
+
+def _matmul(a: Tensor, b: Tensor) -> Tensor:
+    with at_most_tf32():
+        return a @ b
 
 
 @named

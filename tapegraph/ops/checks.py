@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tapegraph.engine.create import as_tensor
+from tapegraph.engine.precision import mixes
 from tapegraph.engine.tensor import Operand, Tensor
 from tapegraph.kernels import devices, dtypes
 from tapegraph.kernels.devices import Shape
@@ -84,7 +85,7 @@ def require_weights(x: Tensor, weight: Tensor, bias: Tensor | None, outputs: Sha
     """A layer's input, weight and bias have one float dtype, and there is a bias for each output."""
     require_float(weight, "weight")
     for what, other in ("an input", x), ("a bias", bias):
-        if other is not None and other.dtype != weight.dtype:
+        if other is not None and other.dtype != weight.dtype and not mixes(other.dtype, weight.dtype):
             raise TypeError(
                 f"expected {what} of the weight's dtype, {weight.dtype}, got {other.dtype}; "
                 f"convert it with astype('{weight.dtype}'), or the layer with its to()"

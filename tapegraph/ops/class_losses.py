@@ -5,6 +5,7 @@ import math
 from tapegraph.engine.create import as_tensor, device_among
 from tapegraph.engine.errors import named
 from tapegraph.engine.op import Result, op
+from tapegraph.engine.precision import loss_dtype
 from tapegraph.engine.tensor import Operand, Tensor
 from tapegraph.kernels import bounds, devices, dtypes
 from tapegraph.kernels import labels as kernels
@@ -44,7 +45,7 @@ def cross_entropy(
     else:
         labels = _labels(given, target, x, axis, ignore_index, f" or float probabilities of shape {x.shape}")
         loss = _label_loss(x, labels, weight, axis, reduction, label_smoothing)
-    return narrow(loss, logits.dtype)
+    return narrow(loss, loss_dtype(logits.dtype))
 
 
 @named
@@ -61,7 +62,9 @@ def nll_loss(
     labels = _labels(checks.index_operand(target, log_p.device), target, log_p, axis, ignore_index)
     scale = _scale(labels, weight)
     losses = _nll_loss(wide(log_p), labels, axis)
-    return narrow(_weighted(losses if weight is None else losses * scale, scale, reduction), log_p.dtype)
+    return narrow(
+        _weighted(losses if weight is None else losses * scale, scale, reduction), loss_dtype(log_p.dtype)
+    )
 
 
 def _checked(

@@ -40,7 +40,7 @@ def clip_grad_norm_(
     if error_if_nonfinite and not math.isfinite(total.item()):
         raise RuntimeError(f"the gradients' norm is {total.item()}; tg.Graph(check_nan=True) finds the cause")
     scale = minimum(max_norm / (total + _GUARD), 1.0)
-    if scale.device != devices.CPU or scale.item() != 1:
+    if scale.device != devices.CPU or scale.data != 1:
         for each in gradients:
             each.assign(wide(each) * scale.to(each.device).astype(dtypes.accumulator(each.dtype)))
     return total.astype(dtypes.accumulator(gradients[0].dtype))

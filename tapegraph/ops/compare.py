@@ -3,7 +3,7 @@
 from tapegraph.engine.create import as_tensor, tensor
 from tapegraph.engine.op import Result, op
 from tapegraph.engine.tensor import Operand, Tensor
-from tapegraph.kernels import devices, dtypes, elementwise
+from tapegraph.kernels import devices, dtypes, elementwise, fused
 from tapegraph.ops.operands import apply, as_arrays, broadcast_shape, promote, tensors
 
 
@@ -118,7 +118,12 @@ def isfinite(x: Operand) -> Result:
 @op(higher_order=True)
 def keep(x: Tensor, mask: Tensor) -> Result:
     """`where(mask, x, 0)`. Unlike `x * mask`, it stops an infinite or NaN gradient."""
-    return Tensor(elementwise.keep(x.data, mask.data)), lambda gy: keep(gy, mask)
+    y = (
+        fused.evaluate("keep", x.dtype, [x.data, mask.data])
+        if fused.suits(x.data)
+        else elementwise.keep(x.data, mask.data)
+    )
+    return Tensor(y), lambda gy: keep(gy, mask)
 
 
 @op(higher_order=True)

@@ -1,6 +1,7 @@
 """Convolution. Its three faces are each other's backward, which gives derivatives of every order."""
 
 from tapegraph.engine.op import Result, op
+from tapegraph.engine.precision import allows_tf32, lowered
 from tapegraph.engine.tensor import Operand, Tensor
 from tapegraph.kernels import conv as kernels
 from tapegraph.kernels.window import Layout, PerAxis, per_axis, sliding, transposed
@@ -65,7 +66,7 @@ def _checked(
     form: Form, x: Operand, weight: Operand, bias: Operand | None, groups: int, is_transposed: bool
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     x, weight = operands.tensors(x, weight)
-    bias = operands.like(weight, bias)
+    x, weight, bias = lowered(x, weight, operands.like(weight, bias))
     if weight.ndim != form.ndim + 2 or x.ndim - form.ndim not in (1, 2):
         raise ValueError(
             f"expected an input (N, C, {form.axes}) or (C, {form.axes}) and a weight with "
@@ -124,12 +125,19 @@ def _transpose(y: Tensor, weight: Tensor, bias: Tensor | None, window: Layout, g
     return recorded_as(f"conv_transpose{y.ndim - 2}d", _image_adjoint)(y, weight, bias, window, groups)
 
 
+def _tf32(x: Tensor) -> bool:
+    """It loses nothing of a 16-bit float."""
+    return allows_tf32() or x.itemsize == 2
+
+
 def _to_bias(gy: Tensor) -> Tensor:
     return gy.sum((0, *range(2, gy.ndim)))
 
 
 def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, window: Layout, groups: int = 1) -> Result:
-    y = kernels.convolve(x.data, weight.data, None if bias is None else bias.data, window, groups)
+    y = kernels.convolve(
+        x.data, weight.data, None if bias is None else bias.data, window, groups, _tf32(weight)
+    )
     return Tensor(y), (
         lambda gy: _transpose(gy, weight, None, window, groups),
         lambda gy: _conv_filter_adjoint(x, gy, window, groups),
@@ -138,7 +146,9 @@ def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, window: Layout, gr
 
 
 def _image_adjoint(y: Tensor, weight: Tensor, bias: Tensor | None, window: Layout, groups: int = 1) -> Result:
-    x = kernels.image_adjoint(y.data, weight.data, None if bias is None else bias.data, window, groups)
+    x = kernels.image_adjoint(
+        y.data, weight.data, None if bias is None else bias.data, window, groups, _tf32(weight)
+    )
     return Tensor(x), (
         lambda gx: _forward(gx, weight, None, window, groups),
         lambda gx: _conv_filter_adjoint(gx, y, window, groups),
@@ -148,7 +158,7 @@ def _image_adjoint(y: Tensor, weight: Tensor, bias: Tensor | None, window: Layou
 
 @op(higher_order=True)
 def _conv_filter_adjoint(x: Tensor, y: Tensor, window: Layout, groups: int = 1) -> Result:
-    return Tensor(kernels.filter_adjoint(x.data, y.data, window, groups)), (
+    return Tensor(kernels.filter_adjoint(x.data, y.data, window, groups, _tf32(x))), (
         lambda gw: _transpose(y, gw, None, window, groups),
         lambda gw: _forward(x, gw, None, window, groups),
     )

@@ -15,7 +15,7 @@ from tapegraph.ops import checks
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_ops: dict[str, Callable[..., Any]] = {}
+_ops: dict[tuple[str, object], Callable[..., Any]] = {}
 
 
 class Form:
@@ -50,12 +50,12 @@ def in_dimensions(function: Callable[Concatenate[Form, P], R], ndim: int) -> Cal
 
 def recorded_as(name: str, forward: Callable[..., tuple[R, Backward]]) -> Callable[..., R]:
     """`forward` as an op that has a public function's name on the tape."""
-    if name not in _ops:
+    if (name, forward) not in _ops:
 
         @functools.wraps(forward)
         def renamed(*args: Any) -> tuple[R, Backward]:
             return forward(*args)
 
         renamed.__name__ = name
-        _ops[name] = op(renamed, higher_order=True)
-    return _ops[name]
+        _ops[name, forward] = op(renamed, higher_order=True)
+    return _ops[name, forward]

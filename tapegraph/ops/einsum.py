@@ -12,6 +12,7 @@ import numpy as np
 
 from tapegraph.engine.errors import named
 from tapegraph.engine.op import Result, op
+from tapegraph.engine.precision import at_most_tf32, lowered
 from tapegraph.engine.tensor import Operand, Tensor
 from tapegraph.kernels import dtypes
 from tapegraph.kernels.devices import Shape
@@ -32,6 +33,7 @@ def einsum(subscripts: str, *tensors: Operand, optimize: Any = None) -> Tensor:
     if not isinstance(subscripts, str) or not tensors:
         raise TypeError("expected subscripts such as 'ij,jk->ik', and then at least one operand")
     members = operands.tensors(*tensors)
+    members = lowered(*members) if len(members) > 1 else members
     terms, output = _parse(subscripts, tuple(x.shape for x in members))
     lengths = _lengths(terms, [x.shape for x in members], subscripts)
     plain = [_plain(x, term, lengths) for x, term in zip(members, terms, strict=True)]
@@ -150,4 +152,5 @@ def _contract(left: tuple[Tensor, str], right: tuple[Tensor, str], later: str) -
 
     a, b = matrices(a, first, batch, rows, inner), matrices(b, second, batch, inner, columns)
     term = batch + rows + columns
-    return (a @ b if inner else a * b).reshape([lengths[letter] for letter in term]), term
+    with at_most_tf32():
+        return (a @ b if inner else a * b).reshape([lengths[letter] for letter in term]), term

@@ -11,7 +11,7 @@ from tapegraph.engine.errors import named
 from tapegraph.engine.op import Result, op
 from tapegraph.engine.record import Backward
 from tapegraph.engine.tensor import Operand, Tensor
-from tapegraph.kernels import devices
+from tapegraph.kernels import copying, devices
 from tapegraph.ops import checks, operands
 from tapegraph.ops.creation import zeros
 from tapegraph.ops.indexing import getitem, scatter
@@ -46,7 +46,7 @@ def _concatenate(members: list[Tensor], axis: int) -> Result:
         raise ValueError(
             f"expected shapes that differ only along axis {axis}, got {[x.shape for x in members]}"
         )
-    y = devices.xp_on(members[0].device).concatenate(operands.as_arrays(members), axis)
+    y = copying.concatenate(operands.as_arrays(members), axis)
     edges = [0, *itertools.accumulate(x.shape[axis] for x in members)]
     return Tensor(y), lambda gy: _split(gy, edges, axis)
 
@@ -62,7 +62,7 @@ def stack(arrays: Iterable[Operand], axis: int = 0) -> Tensor:
 
 @op(higher_order=True)
 def _stack(members: list[Tensor], axis: int) -> Result:
-    y = devices.xp_on(members[0].device).stack(operands.as_arrays(members), axis)
+    y = copying.concatenate([each[_along(axis, None)] for each in operands.as_arrays(members)], axis)
     return Tensor(y), lambda gy: _unstack(gy, axis)
 
 

@@ -7,7 +7,7 @@ from tapegraph.engine.create import as_tensor
 from tapegraph.engine.errors import named
 from tapegraph.engine.op import Result, op
 from tapegraph.engine.tensor import Operand, Tensor
-from tapegraph.kernels import copying, devices, dtypes
+from tapegraph.kernels import copying, devices, dtypes, fused
 from tapegraph.kernels.devices import Shape
 from tapegraph.kernels.dtypes import DTypeLike
 from tapegraph.ops import checks
@@ -18,7 +18,9 @@ from tapegraph.ops.checks import Axes
 def astype(x: Operand, dtype: DTypeLike, *, copy: bool = True) -> Result:
     """A copy of `x` in another dtype. With `copy=False` it shares memory if the dtype is the same."""
     dtype = dtypes.resolve(dtype)
-    y = Tensor(as_tensor(x).data.astype(dtype, copy=copy))
+    array = as_tensor(x).data
+    is_ours = array.dtype != dtype and dtype in dtypes.FLOATS and fused.suits(array)
+    y = Tensor(fused.evaluate("cast", dtype, [array]) if is_ours else array.astype(dtype, copy=copy))
     return y, (lambda gy: gy) if dtype in dtypes.FLOATS else None
 
 

@@ -7,7 +7,10 @@ import numpy as np
 from tapegraph.engine.create import as_tensor
 from tapegraph.engine.errors import named
 from tapegraph.engine.op import Result, op
+from tapegraph.engine.precision import allows_tf32, autocasts
 from tapegraph.engine.tensor import Operand, Tensor
+from tapegraph.kernels import blas, copying
+from tapegraph.kernels.devices import CPU
 from tapegraph.kernels.elementwise import cast, widen
 from tapegraph.ops import checks, operands
 from tapegraph.ops.compare import keep
@@ -15,6 +18,7 @@ from tapegraph.ops.creation import arange
 from tapegraph.ops.layout import moveaxis
 
 
+@autocasts
 @op(higher_order=True)
 def matmul(a: Operand, b: Operand) -> Result:
     """`a @ b`. Axes before the last two broadcast, and a vector counts as a row or a column."""
@@ -33,7 +37,7 @@ def matmul(a: Operand, b: Operand) -> Result:
         raise ValueError(f"expected batch axes that broadcast, got {left_shape} and {right_shape}") from None
     product = (*batch, rows[-2], columns[-1])
     first, second = operands.as_arrays([left, right])
-    y = Tensor(cast(widen(first) @ widen(second), first.dtype))
+    y = Tensor(blas.matmul(first, second, allows_tf32()))
 
     def to_left(gy: Tensor) -> Tensor:
         return _shaped(gy, product) @ _shaped(right, columns).mT
@@ -65,6 +69,7 @@ def dot(a: Operand, b: Operand) -> Tensor:
     return (a @ moveaxis(b, -2, 0).flatten(1)).reshape(a.shape[:-1] + b.shape[:-2] + b.shape[-1:])
 
 
+@autocasts
 @op(higher_order=True)
 def linear(x: Operand, weight: Operand, bias: Operand | None = None) -> Result:
     """`x @ weight.T + bias`, for x (..., in), weight (out, in) and bias (out,)."""
@@ -73,9 +78,14 @@ def linear(x: Operand, weight: Operand, bias: Operand | None = None) -> Result:
     if weight.ndim != 2 or x.shape[-1:] != weight.shape[1:]:
         raise ValueError(f"expected an input (..., n) and a weight (m, n), got {x.shape} and {weight.shape}")
     checks.require_weights(x, weight, bias)
-    y = widen(x.data).reshape(math.prod(x.shape[:-1]), x.shape[-1]) @ widen(weight.data).T
-    if bias is not None:
-        y += widen(bias.data)
+    rows, weights = copying.reshape(x.data, (math.prod(x.shape[:-1]), x.shape[-1])), weight.data.T
+    if x.device == CPU:
+        y = widen(rows) @ widen(weights)
+        if bias is not None:
+            y += widen(bias.data)
+    else:
+        y = blas.matmul(rows, weights, allows_tf32())
+        y = y if bias is None else operands.apply("add", Tensor(y), bias).data
     result = Tensor(cast(y, x.dtype).reshape(*x.shape[:-1], len(weight)))
     return result, (lambda gy: gy @ weight, lambda gy: _as_rows(gy).mT @ _as_rows(x), lambda gy: gy)
 

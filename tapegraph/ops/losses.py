@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from tapegraph.engine.op import Result, op
+from tapegraph.engine.precision import loss_dtype
 from tapegraph.engine.tensor import Operand, Tensor
 from tapegraph.kernels import dtypes
 from tapegraph.kernels.devices import CPU
@@ -43,7 +44,7 @@ def _loss(
     def closure(slope: Callable[[], Tensor]) -> _Function:
         return lambda gy: slope() * (wide(gy) / count if reduction == "mean" else gy)
 
-    y = narrow(reduce(losses, reduction, count), dtypes.promote(x.dtype, target.dtype))
+    y = narrow(reduce(losses, reduction, count), loss_dtype(dtypes.promote(x.dtype, target.dtype)))
     return y, tuple(map(closure, slopes))
 
 
@@ -150,7 +151,7 @@ def binary_cross_entropy(
     """The same for probabilities `x`, which is less accurate near 0 and 1. Each logarithm stops at -100."""
     p, t = _pair(x, target, reduction)
     scale = _factor(p, weight, "weight")
-    if p.device == CPU and ((p < 0) | (p > 1)).any():  # a GPU gives NaN, and does not wait
+    if p.device == CPU and ((p < 0) | (p > 1)).data.any():  # a GPU gives NaN, and does not wait
         raise ValueError("expected probabilities from 0 to 1; binary_cross_entropy_with_logits takes logits")
 
     def logs() -> tuple[Tensor, Tensor]:

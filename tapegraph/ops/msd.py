@@ -20,8 +20,10 @@ def dense_stack(x: Tensor, net: Architecture, weights: list[Tensor]) -> Tensor:
     shapes += [(outputs,), (net.inputs,), (net.inputs,), (outputs,), (outputs,)]
     checks.require_weights(x, weights[2], None)
     for name, each, shape in zip(kernels.Weights._fields, weights, shapes, strict=True):
-        if each.shape != shape or each.dtype != x.dtype:
-            raise ValueError(f"expected {name} to be {x.dtype} {shape}, got {each.dtype} {each.shape}")
+        if each.shape != shape or each.dtype != weights[2].dtype:
+            raise ValueError(
+                f"expected {name} to be {weights[2].dtype} {shape}, got {each.dtype} {each.shape}"
+            )
     tracked = [is_tracked(each) for each in weights]
     if any(tracked[4:]):
         raise RuntimeError("the scales and shifts get no gradient; to train some, scale outside the network")

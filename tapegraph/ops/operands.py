@@ -9,7 +9,7 @@ import numpy as np
 
 from tapegraph.engine.create import as_tensor, device_among, tensor
 from tapegraph.engine.tensor import Operand, Tensor
-from tapegraph.kernels import devices, dtypes, elementwise
+from tapegraph.kernels import devices, dtypes, elementwise, fused, symbols
 from tapegraph.kernels.devices import CPU
 from tapegraph.kernels.dtypes import FLOATS, DType, float32, float64
 
@@ -23,6 +23,8 @@ def promote(operands: Sequence[Operand]) -> tuple[str, DType, list[Any]]:
     """The device, the dtype, and the operands as raw arrays or Python numbers, not yet cast."""
     device = device_among(operands)
     strong = [x.dtype for x in operands if isinstance(x, Tensor)]
+    if device is symbols.DEVICE:
+        strong = _without_weak([x._data for x in operands if isinstance(x, Tensor)])
     if not strong:
         device = device or as_tensor(operands[0]).device
         strong = [as_tensor(x, CPU).dtype for x in operands]
@@ -47,6 +49,12 @@ def promote(operands: Sequence[Operand]) -> tuple[str, DType, list[Any]]:
     return device, dtype, values
 
 
+def _without_weak(given: list[symbols.Symbol]) -> list[DType]:
+    """In a fused function a number is a weak symbol. It counts only if none is of its kind or above."""
+    kinds = {"f" if x.dtype in FLOATS else "i" for x in given if not x.is_weak and x.dtype != dtypes.bool_}
+    return [x.dtype for x in given if not (x.is_weak and kinds & {"f", x.dtype.kind})]
+
+
 def as_arrays(operands: Sequence[Operand]) -> list[devices.Array]:
     """The operands as raw arrays of their promoted dtype."""
     device, dtype, values = promote(operands)
@@ -68,8 +76,10 @@ def apply(
     try:
         if isinstance(a, Tensor):
             array = a._data
-            if (dtype := array.dtype) is float32 or dtype is float64:
-                function = _FOUND[a._device != CPU].get(name) or elementwise.function(name, a._device)
+            if ((dtype := array.dtype) is float32 or dtype is float64) and (
+                a._device is CPU or not fused.suits(array)
+            ):
+                function = _FOUND[a._device].get(name) or elementwise.function(name, a._device)
                 if b is ...:
                     return Tensor(function(array))
                 if isinstance(b, Tensor):
@@ -77,12 +87,19 @@ def apply(
                         return Tensor(function(array, b._data))
                 elif type(b) is float or type(b) is int:
                     return Tensor(function(array, b))
-        elif (type(a) is float or type(a) is int) and isinstance(b, Tensor) and b.dtype in _FULL:
+        elif (
+            (type(a) is float or type(a) is int)
+            and isinstance(b, Tensor)
+            and b.dtype in _FULL
+            and not fused.suits(b._data)
+        ):
             return Tensor(elementwise.function(name, b._device)(a, b._data))
         operands = [a] if b is ... else [a, b]
         device, dtype, values = promote(operands)
         if integers_as and not any(isinstance(each, Tensor) and each.dtype in FLOATS for each in operands):
             dtype = integers_as(dtype)
+        if dtype in FLOATS and device != CPU and any(map(fused.suits, values)):
+            return Tensor(fused.evaluate(name, dtype, values))
         return Tensor(elementwise.evaluate(name, device, dtype, values))
     except ValueError:
         broadcast_shape([a, b])

@@ -101,7 +101,7 @@ def pad_packed_sequence(
     sizes = np.array(batch_sizes_of(sequence))
     longest = len(sizes) if total_length is None else checks.count(total_length, "total_length", len(sizes))
     times, ranks = np.nonzero(np.arange(sizes[0]) < sizes[:, None])
-    samples = ranks if sequence.sorted_indices is None else sequence.sorted_indices.numpy()[ranks]
+    samples = ranks if sequence.sorted_indices is None else sequence.sorted_indices.to(CPU).data[ranks]
     padded = _padded(sequence.data, times, samples, (longest, int(sizes[0])), batch_first, padding_value)
     return padded, Tensor(np.bincount(samples))
 
@@ -110,7 +110,7 @@ def batch_sizes_of(sequence: PackedSequence) -> list[int]:
     """Checked, since a kernel will trust them."""
     if not isinstance(sequence, PackedSequence):
         raise TypeError(f"expected a PackedSequence, got {type(sequence).__name__}")
-    sizes = list(checks.integers(tensor(sequence.batch_sizes, device=CPU).tolist(), "a batch size"))
+    sizes = list(checks.integers(tensor(sequence.batch_sizes, device=CPU).data.tolist(), "a batch size"))
     if not sizes or sizes != sorted(sizes, reverse=True) or sizes[-1] < 1 or sum(sizes) != len(sequence.data):
         raise ValueError(
             f"expected positive batch sizes that never grow and sum to the {len(sequence.data)} rows, "

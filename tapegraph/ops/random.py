@@ -4,12 +4,13 @@ from tapegraph.engine.create import as_tensor
 from tapegraph.engine.errors import named
 from tapegraph.engine.op import Result, op
 from tapegraph.engine.tensor import Operand, Tensor
-from tapegraph.kernels import devices, dtypes, random
+from tapegraph.kernels import devices, dtypes, random, symbols
 from tapegraph.kernels.dtypes import DType, DTypeLike
 from tapegraph.ops import checks
 from tapegraph.ops.compare import keep
 from tapegraph.ops.creation import ShapeLike, construct
 from tapegraph.ops.dimensions import Form, in_dimensions, recorded_as
+from tapegraph.ops.fusion import fusing
 
 _WIDEST_RANGE = 2**53
 
@@ -70,11 +71,16 @@ def randperm(n: int, device: str | None = None) -> Tensor:
 def _drop(x: Tensor, p: float, training: bool, shared_axes: int) -> Result:
     checks.require_float(x)
     checks.require_probability(p)
+    if x.device is symbols.DEVICE and training:
+        raise TypeError("a fused function cannot draw random numbers; pass a mask as an argument")
     if not training or p == 0:
         return x.detach(), lambda gy: gy
     kept = rand(x.shape[: x.ndim - shared_axes] + (1,) * shared_axes, device=x.device) >= p
     scale = 1 / (1 - float(p)) if p < 1 else 0.0
-    return keep(x, kept) * scale, lambda gy: keep(gy, kept) * scale
+    return _masked(x, kept, scale), lambda gy: _masked(gy, kept, scale)
+
+
+_masked = fusing(lambda x, kept, scale: keep(x, kept) * scale, "dropout")
 
 
 @op(higher_order=True)

@@ -9,6 +9,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from tapegraph.engine.precision import allows_tf32, at_most_tf32
 from tapegraph.engine.record import Backward
 from tapegraph.engine.state import local
 from tapegraph.engine.tensor import Tensor
@@ -54,10 +55,11 @@ def run(
 ) -> tuple[Tensor, list[Tensor]]:
     """The outputs for the rows of `x`, and each sequence's last state: h, and an LSTM's c."""
     along = _Pass(kind, batch_sizes, is_reversed)
-    if GATES[kind] == 1 or weights.weight_hr is not None:
-        y, *last = _unrolled(x, state, weights, along)
-    else:
-        y, *last = recorded_as(kind, _fused)(x, state, *weights[:4], along)
+    with at_most_tf32():
+        if GATES[kind] == 1 or weights.weight_hr is not None:
+            y, *last = _unrolled(x, state, weights, along)
+        else:
+            y, *last = recorded_as(kind, _fused)(x, state, *weights[:4], along)
     return y, last
 
 
@@ -101,7 +103,7 @@ def _fused(
     gates = linear(wide(x), wide(weight_ih), None if bias_ih is None else wide(bias_ih)).data
     xp, last = devices.xp_on(x.device), [_own(each) for each in state]
     bias = xp.zeros(len(weight_hh), gates.dtype) if bias_hh is None else widen(bias_hh.data)
-    y, trail = kernels.forward(gates, widen(weight_hh.data), bias, last, along.steps)
+    y, trail = kernels.forward(gates, widen(weight_hh.data), bias, last, along.steps, allows_tf32())
     shapes = [each.shape for each in (y, *last)]
 
     def backward(*gys: Tensor | None) -> tuple[Any, ...]:
@@ -118,7 +120,7 @@ def _fused(
         with devices.use(x.device):
             gy, first = copying.packed(widen(incoming[0].data)), list(map(_own, incoming[1:]))
             to_input, to_hidden = map(
-                Tensor, kernels.backward(gy, trail, widen(weight_hh.data), first, along.steps)
+                Tensor, kernels.backward(gy, trail, widen(weight_hh.data), first, along.steps, allows_tf32())
             )
         return (
             to_input @ wide(weight_ih),

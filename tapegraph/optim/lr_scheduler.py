@@ -56,10 +56,11 @@ class LambdaLR:
                 f"{type(self).__name__}: expected a factor of at least 0 for each of {len(groups)} groups, "
                 f"got {factors} at step {steps}"
             )
-        self.last_epoch: int = steps
-        self.base_lrs: list[float] = base_lrs + [group["lr"] for group in groups[len(base_lrs) :]]
-        for group, rate, factor in zip(groups, self.base_lrs, factors, strict=True):
+        rates = base_lrs + [group["lr"] for group in groups[len(base_lrs) :]]
+        for group, rate, factor in zip(groups, rates, factors, strict=True):
             group["lr"] = rate * factor
+        self.last_epoch: int = steps
+        self.base_lrs: list[float] = rates
 
 
 class WarmupCosine(LambdaLR):

@@ -1,7 +1,8 @@
 """What every optimizer shares: parameter groups, state, and the step."""
 
+import functools
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from tapegraph.engine import writes
@@ -9,12 +10,16 @@ from tapegraph.engine.create import as_tensor
 from tapegraph.engine.errors import named
 from tapegraph.engine.state import no_grad
 from tapegraph.engine.tensor import LEAF, Tensor
-from tapegraph.kernels import devices, dtypes
-from tapegraph.kernels.devices import Array
-from tapegraph.kernels.elementwise import widen
+from tapegraph.kernels import copying, devices, dtypes, recording, updates
 
 Group = dict[str, Any]
 Params = Iterable[Tensor] | Iterable[Group]
+
+
+class _Settings(dict[str, Any]):
+    def __setitem__(self, name: str, value: Any) -> None:
+        recording.refuse(f"setting {name}", "Set it, or step the schedule, between calls of the step")
+        super().__setitem__(name, value)
 
 
 class Optimizer:
@@ -22,6 +27,9 @@ class Optimizer:
 
     State and arithmetic are float32 for 16-bit parameters.
     """
+
+    _rule: int
+    _counts_steps = True
 
     def __init__(self, params: Params, defaults: Group) -> None:
         self.defaults = defaults
@@ -77,7 +85,7 @@ class Optimizer:
                 )
         group = {**self.defaults, **group, "params": list(dict.fromkeys(params))}
         self._check(group)
-        self.param_groups.append(group)
+        self.param_groups.append(_Settings(group))
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         for p in self._parameters():
@@ -93,7 +101,10 @@ class Optimizer:
             warnings.warn(
                 f"{self._name}.step: no parameter has a gradient; call g.backward(loss) first", stacklevel=2
             )
+        turns: dict[int, int] = {}  # two parameters that hold one array cannot be updated at once
+        batches: list[tuple[Group, list[Tensor]]] = []
         for group in self.param_groups:
+            alike: dict[object, list[Tensor]] = {}
             for p in group["params"]:
                 if p.grad is None:
                     if type(p) is Tensor and p._kind != LEAF:  # a frozen Parameter is deliberate
@@ -104,15 +115,60 @@ class Optimizer:
                         )
                     continue
                 devices.require_writable(p._data)
-                state = self.state.setdefault(p, {})
-                state.update(_follow(state, p))
-                with devices.use(p.device):
-                    weight, gradient = widen(p._data), widen(p.grad._data)
-                    self._update(weight, -gradient if group["maximize"] else gradient, state, group)
-                    if weight is not p._data:
-                        p._data[...] = weight
-                writes.stamp(p._data)
+                turn = turns[id(p._data)] = turns.get(id(p._data), 0) + 1
+                alike.setdefault((p._device, p._data.dtype, self._steps_taken(p), turn), []).append(p)
+            batches += [(group, each) for each in alike.values()]
+        for group, parameters in batches:
+            with devices.use(parameters[0]._device):
+                self._update(group, parameters)
+        if (step := recording.local.step) is not None:
+            outline = self._outline()
+            step.guards.append(lambda: self._outline() == outline)
         return loss
+
+    def _update(self, group: Group, parameters: list[Tensor]) -> None:
+        """Parameters of one dtype and device, that have taken as many steps as each other."""
+        names, taken, jobs = self._kept(group), self._steps_taken(parameters[0]), []
+        states, step = [self.state.setdefault(p, {}) for p in parameters], recording.local.step
+        for p, state in zip(parameters, states, strict=True):
+            assert p._grad is not None
+            kept = [None if name is None else _ready(state, name, p) for name in names]
+            jobs.append(updates.Job(p._data, p._grad._data, [None if x is None else x._data for x in kept]))
+            if step is not None and p._device != devices.CPU:
+                step.uses(p._device, [p, *kept])
+
+        def advance() -> Sequence[float]:
+            number = (states[0].get("step", 0) if self._counts_steps else taken) + 1
+            for state in states if self._counts_steps else ():
+                state["step"] = number
+            return -1.0 if group["maximize"] else 1.0, *map(float, self._settings(group, number))
+
+        updates.update(self._rule, jobs, advance)
+        for p in parameters:
+            writes.stamp(p._data)
+        if step is not None:
+            step.guards.append(
+                functools.partial(self._is_in_step, parameters, [dict(each) for each in states])
+            )
+
+    def _steps_taken(self, p: Tensor) -> int:
+        """Without a count, whether any."""
+        state = self.state.get(p, {})
+        return state.get("step", 0) if self._counts_steps else int(any(x is not None for x in state.values()))
+
+    def _outline(self) -> list[Any]:
+        """What a replay of a step cannot follow."""
+        return [(id(group), self._kept(group), *map(id, group["params"])) for group in self.param_groups]
+
+    def _is_in_step(self, parameters: list[Tensor], before: list[dict[str, Any]]) -> bool:
+        """Whether they have the state tensors that they had, and one count of steps."""
+        states = [self.state.get(p, {}) for p in parameters]
+        return len({state.get("step") for state in states}) == 1 and all(
+            state.get(name) is x
+            for state, old in zip(states, before, strict=True)
+            for name, x in old.items()
+            if name != "step"
+        )
 
     def state_dict(self) -> dict[str, Any]:
         """A snapshot of the state and the settings, laid out as PyTorch's."""
@@ -152,9 +208,27 @@ class Optimizer:
             if name in group and not group[name] >= 0:
                 raise ValueError(f"{self._name}: expected {name} of at least 0, got {group[name]}")
 
-    def _update(self, weight: Array, gradient: Array, state: dict[str, Any], group: Group) -> None:
-        """Change `weight` and `state` in place, and leave `gradient` alone."""
+    def _kept(self, group: Group) -> tuple[str | None, ...]:
+        """The names of the rule's states, with None for one that these settings do without."""
         raise NotImplementedError
+
+    def _settings(self, group: Group, step: int) -> Sequence[float]:
+        """The rule's, after the sign, for that step counted from 1."""
+        raise NotImplementedError
+
+
+def _ready(state: dict[str, Any], name: str, p: Tensor) -> Tensor:
+    """A running value, which starts at 0, and follows a parameter that has been moved."""
+    x: Tensor | None = state.get(name)
+    if x is None:
+        x = state[name] = Tensor(devices.xp_on(p._device).zeros(p.shape, dtypes.accumulator(p.dtype)))
+    elif (
+        x._device != p._device
+        or x._data.dtype != dtypes.accumulator(p._data.dtype)
+        or not x._data.flags.c_contiguous
+    ):
+        x = state[name] = Tensor(copying.packed(_follow({name: x}, p)[name]._data))
+    return x
 
 
 def _follow(state: Mapping[str, Any], p: Tensor, copy: bool = False) -> dict[str, Any]:

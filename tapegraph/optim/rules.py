@@ -1,15 +1,16 @@
 """The optimizers, with PyTorch's arguments and update rules."""
 
-from typing import Any
+import math
+from collections.abc import Sequence
 
-from tapegraph.engine.tensor import Tensor
-from tapegraph.kernels import adam
-from tapegraph.kernels.devices import Array, xp_of
+from tapegraph.kernels import updates
 from tapegraph.optim.optimizer import Group, Optimizer, Params
 
 
 class SGD(Optimizer):
     """Stochastic gradient descent, with optional momentum."""
+
+    _rule, _counts_steps = updates.SGD, False
 
     def __init__(
         self,
@@ -30,25 +31,18 @@ class SGD(Optimizer):
         if group["nesterov"] and (not group["momentum"] or group["dampening"]):
             raise ValueError("SGD: nesterov needs a momentum above 0 and no dampening")
 
-    def _update(self, weight: Array, gradient: Array, state: dict[str, Any], group: Group) -> None:
-        if group["weight_decay"]:
-            gradient = gradient + float(group["weight_decay"]) * weight
-        if momentum := float(group["momentum"]):
-            if state.get("momentum_buffer") is None:
-                state["momentum_buffer"] = Tensor(gradient.copy())
-                velocity = state["momentum_buffer"].data
-            else:
-                velocity = state["momentum_buffer"].data
-                velocity *= momentum
-                velocity += (1 - float(group["dampening"])) * gradient
-            gradient = gradient + momentum * velocity if group["nesterov"] else velocity
-        weight -= float(group["lr"]) * gradient
+    def _kept(self, group: Group) -> tuple[str | None, ...]:
+        return ("momentum_buffer" if group["momentum"] else None,)
+
+    def _settings(self, group: Group, step: int) -> Sequence[float]:
+        gain = 1 if step == 1 else 1 - group["dampening"]
+        return group["weight_decay"], group["lr"], group["momentum"], gain, group["nesterov"]
 
 
 class Adam(Optimizer):
     """Adam (Kingma and Ba, 2015). `weight_decay` is added to the gradient."""
 
-    _decouples = False
+    _rule, _decouples = updates.ADAM, False
 
     def __init__(
         self,
@@ -78,16 +72,25 @@ class Adam(Optimizer):
                 f"{self._name}: expected two betas, at least 0 and below 1, got {group['betas']}"
             )
 
-    def _update(self, weight: Array, gradient: Array, state: dict[str, Any], group: Group) -> None:
-        names = ["exp_avg", "exp_avg_sq", "max_exp_avg_sq"][: 3 if group["amsgrad"] else 2]
-        if group["weight_decay"] and self._decouples:
-            weight *= 1 - float(group["lr"]) * float(group["weight_decay"])
-        elif group["weight_decay"]:
-            gradient = gradient + float(group["weight_decay"]) * weight
-        state["step"] = step = state.get("step", 0) + 1
-        beta1, beta2 = map(float, group["betas"])
-        moments = [_kept(state, name, weight) for name in names]
-        adam.update(weight, gradient, moments, step, float(group["lr"]), (beta1, beta2), float(group["eps"]))
+    def _kept(self, group: Group) -> tuple[str | None, ...]:
+        return "exp_avg", "exp_avg_sq", "max_exp_avg_sq" if group["amsgrad"] else None
+
+    def _settings(self, group: Group, step: int) -> Sequence[float]:
+        (beta1, beta2), lr, decay = (
+            map(float, group["betas"]),
+            float(group["lr"]),
+            float(group["weight_decay"]),
+        )
+        correction = math.sqrt(1 - beta2**step)
+        added, shrink = (0, 1 - lr * decay) if self._decouples else (decay, 1)
+        return (
+            added,
+            lr * correction / (1 - beta1**step),
+            1 - beta1,
+            1 - beta2,
+            group["eps"] * correction,
+            shrink,
+        )
 
 
 class AdamW(Adam):
@@ -112,6 +115,8 @@ class AdamW(Adam):
 class RMSprop(Optimizer):
     """Divides the gradient by its running root mean square, or by its running deviation if `centered`."""
 
+    _rule = updates.RMSPROP
+
     def __init__(
         self,
         params: Params,
@@ -132,28 +137,12 @@ class RMSprop(Optimizer):
         if not 0 <= group["alpha"] <= 1:
             raise ValueError(f"RMSprop: expected alpha from 0 to 1, got {group['alpha']}")
 
-    def _update(self, weight: Array, gradient: Array, state: dict[str, Any], group: Group) -> None:
-        xp, rate = xp_of(weight), 1 - float(group["alpha"])
-        if group["weight_decay"]:
-            gradient = gradient + float(group["weight_decay"]) * weight
-        state["step"] = state.get("step", 0) + 1
-        square = _kept(state, "square_avg", weight)
-        square += rate * (gradient * gradient - square)
-        if group["centered"]:
-            mean = _kept(state, "grad_avg", weight)
-            mean += rate * (gradient - mean)
-            square = xp.maximum(square - mean * mean, 0)  # rounding can take a steady gradient's below 0
-        change = gradient / (xp.sqrt(square) + float(group["eps"]))
-        if group["momentum"]:
-            velocity = _kept(state, "momentum_buffer", weight)
-            velocity *= float(group["momentum"])
-            velocity += change
-            change = velocity
-        weight -= float(group["lr"]) * change
+    def _kept(self, group: Group) -> tuple[str | None, ...]:
+        return (
+            "square_avg",
+            "grad_avg" if group["centered"] else None,
+            "momentum_buffer" if group["momentum"] else None,
+        )
 
-
-def _kept(state: dict[str, Any], name: str, weight: Array) -> Array:
-    """A running value, which starts at 0."""
-    if name not in state:
-        state[name] = Tensor(xp_of(weight).zeros_like(weight))
-    return state[name].data
+    def _settings(self, group: Group, step: int) -> Sequence[float]:
+        return group["weight_decay"], group["lr"], 1 - group["alpha"], group["eps"], group["momentum"]

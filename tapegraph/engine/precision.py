@@ -1,0 +1,86 @@
+"""`autocast`: lower precision for matrix products, convolution and attention."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, ParamSpec, TypeVar
+
+from tapegraph.engine.create import as_tensor, device_among
+from tapegraph.engine.state import local
+from tapegraph.engine.tensor import Tensor
+from tapegraph.kernels import devices, dtypes
+from tapegraph.kernels.dtypes import DType
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+BFLOAT16, TF32 = "bfloat16", "tf32"
+MIXABLE = dtypes.HALVES | {dtypes.float32}  # float64 is never lowered
+
+
+@contextlib.contextmanager
+def autocast(precision: Any) -> Iterator[None]:
+    """Run this thread's matrix products, convolution and attention in "bfloat16" or "tf32". Also a decorator.
+
+    Their backward has that precision too, wherever it runs. Weights and their gradients keep their dtype.
+    None goes back to full precision.
+
+    >>> import tapegraph as tg
+    >>> with autocast("bfloat16"):
+    ...     print((tg.ones(257) @ tg.ones(257)).item())
+    256.0
+    """
+    name = precision if isinstance(precision, str | None) else dtypes.resolve(precision).name
+    if name not in (BFLOAT16, TF32, None):
+        raise ValueError(f"autocast: expected 'bfloat16', 'tf32' or None, got {precision!r}")
+    state = local.state
+    before, state.precision = state.precision, {BFLOAT16: BFLOAT16, TF32: TF32}.get(name or "")
+    try:
+        yield
+    finally:
+        state.precision = before
+
+
+def allows_tf32() -> bool:
+    return local.state.precision is not None
+
+
+def mixes(*kinds: DType) -> bool:
+    """Whether autocast lets these dtypes meet in a layer."""
+    return local.state.precision is BFLOAT16 and MIXABLE.issuperset(kinds)
+
+
+def lowered(*operands: Any) -> list[Any]:
+    """Under bfloat16, the float tensors and arrays among them in that dtype, unless one is float64."""
+    kinds = [x.dtype for x in operands if isinstance(x, Tensor) or devices.is_array(x)]
+    if local.state.precision is not BFLOAT16 or dtypes.float64 in kinds:
+        return list(operands)
+    device = device_among(operands)
+    return [
+        as_tensor(x, device).astype(dtypes.bfloat16)
+        if getattr(x, "shape", None) is not None and x.dtype in MIXABLE and x.dtype != dtypes.bfloat16
+        else x
+        for x in operands
+    ]
+
+
+def autocasts(function: Callable[P, R]) -> Callable[P, R]:
+    """Its operands are `lowered`. Each conversion is an op, so backward keeps the smaller copies."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> R:
+        if local.state.precision is not BFLOAT16:
+            return function(*args, **kwargs)
+        given = lowered(*args, *kwargs.values())
+        return function(*given[: len(args)], **dict(zip(kwargs, given[len(args) :], strict=True)))
+
+    return call
+
+
+def at_most_tf32() -> contextlib.AbstractContextManager[None]:
+    """For an op that works in float32 inside, and should have tensor cores but no more rounding."""
+    return autocast(TF32) if local.state.precision is BFLOAT16 else contextlib.nullcontext()
+
+
+def loss_dtype(dtype: DType) -> DType:
+    return dtypes.float32 if mixes(dtype) else dtype

@@ -1,0 +1,145 @@
+"""Elementwise programs: made from symbols, and run by NumPy or written out as CUDA."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tapegraph.kernels import dtypes, elementwise
+from tapegraph.kernels.devices import CPU, Array, Shape
+from tapegraph.kernels.dtypes import DType
+from tapegraph.kernels.signature import C_NAMES
+from tapegraph.kernels.symbols import Symbol
+
+_CACHED_ELEMENTS = 2**15
+
+_OPERATORS = {"add": "+", "subtract": "-", "multiply": "*", "true_divide": "/"}
+_OPERATORS |= {
+    "equal": "==",
+    "not_equal": "!=",
+    "less": "<",
+    "less_equal": "<=",
+    "greater": ">",
+    "greater_equal": ">=",
+}
+_OPERATORS |= {
+    "logical_and": "&&",
+    "logical_or": "||",
+    "bitwise_and": "&",
+    "bitwise_or": "|",
+    "bitwise_xor": "^",
+}
+# Any other is CUDA's function of the same name, or one in fused.cuh.
+_IN_C = {name: f"{{0}} {sign} {{1}}" for name, sign in _OPERATORS.items()} | {
+    "cast": "{0}",
+    "where": "{0} ? {1} : {2}",
+    "keep": "{0} ? {1} : 0",
+    "negative": "-{0}",
+    "square": "{0} * {0}",
+    "absolute": "{0} <= 0 ? 0 - {0} : {0}",
+    "sign": "{0} > 0 ? 1 : {0} < 0 ? -1 : {0}",
+    "maximum": "{0} >= {1} || {0} != {0} ? {0} : {1}",
+    "minimum": "{0} <= {1} || {0} != {0} ? {0} : {1}",
+    "logical_not": "!{0}",
+    "logical_xor": "!{0} != !{1}",
+    "isnan": "{0} != {0}",
+    "isinf": "{0} == tg::infinity() || {0} == -tg::infinity()",
+    "isfinite": "{0} < tg::infinity() && {0} > -tg::infinity()",
+    "expit": "1 / (1 + exp(-{0}))",
+    "arctan2": "atan2({0}, {1})",
+    **{f"arc{name}": f"a{name}({{0}})" for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
+    **{
+        name: f"as_numpy::{name}({{0}}, {{1}})"
+        for name in ("power", "floor_divide", "remainder", "logaddexp")
+    },
+    **{name: f"as_numpy::{name}({{0}})" for name in ("invert", "floor", "ceil")},
+}
+
+
+class Step(NamedTuple):
+    function: str
+    operands: tuple[int, ...]  # earlier steps
+    dtype: DType
+    value: Any  # a constant's, or an input's place among those that are used
+
+
+class Program:
+    """What leads from `inputs` to `outputs`, with nothing done twice. `used` lists the inputs read."""
+
+    def __init__(self, inputs: Sequence[Symbol], outputs: Sequence[Symbol]) -> None:
+        found: dict[int, Symbol] = {}
+        pending = list(outputs)
+        while pending:
+            if (symbol := pending.pop()).serial not in found:
+                found[symbol.serial] = symbol
+                pending += symbol.operands
+        self.used = [place for place, each in enumerate(inputs) if each.serial in found]
+        slots = {inputs[place].serial: slot for slot, place in enumerate(self.used)}
+        self.steps: list[Step] = []
+        known: dict[str, int] = {}  # by text, which tells 0.0 from -0.0
+        numbers: dict[int, int] = {}
+        for serial, symbol in sorted(found.items()):
+            value = slots[serial] if symbol.function == "input" else symbol.value
+            step = Step(
+                symbol.function, tuple(numbers[each.serial] for each in symbol.operands), symbol.dtype, value
+            )
+            numbers[serial] = known.setdefault(repr(step), len(self.steps))
+            if numbers[serial] == len(self.steps):
+                self.steps.append(step)
+        self.results = [numbers[each.serial] for each in outputs]
+        self.dtypes = [each.dtype for each in outputs]
+        self.input_dtypes = [inputs[place].dtype for place in self.used]
+
+    def run_on_host(self, operands: list[Any], shape: Shape) -> list[Array]:
+        """If it can, on as much at a time as a CPU's cache holds."""
+        results, size = [np.empty(shape, dtype) for dtype in self.dtypes], math.prod(shape)
+        given = [np.asarray(x, dtype) for x, dtype in zip(operands, self.input_dtypes, strict=True)]
+        if size <= _CACHED_ELEMENTS or not all(
+            x.ndim == 0 or (x.size == size and x.flags.c_contiguous) for x in given
+        ):
+            self._evaluate(given, results)
+            return results
+        for start in range(0, size, _CACHED_ELEMENTS):
+            part = slice(start, start + _CACHED_ELEMENTS)
+            self._evaluate(
+                *([x.reshape(-1)[part] if x.ndim else x for x in side] for side in (given, results))
+            )
+        return results
+
+    def _evaluate(self, given: list[Array], results: list[Array]) -> None:
+        values: list[Any] = []
+        for name, operands, dtype, value in self.steps:
+            if not operands:
+                values.append(given[value] if name == "input" else np.asarray(value, dtype))
+            elif name == "cast":
+                values.append(values[operands[0]].astype(dtype))
+            elif name == "keep":
+                values.append(elementwise.keep(np.asarray(values[operands[1]]), values[operands[0]]))
+            else:
+                values.append(elementwise.function(name, CPU)(*map(values.__getitem__, operands)))
+        for result, number in zip(results, self.results, strict=True):
+            result[...] = values[number]
+
+    def in_c(self, inputs: Sequence[str]) -> list[str]:
+        """A statement for each step, which defines `v` and its number, from an expression for each input."""
+        lines = []
+        for number, (name, operands, dtype, value) in enumerate(self.steps):
+            given = [
+                f"float(v{each})" if self.steps[each].dtype in dtypes.HALVES else f"v{each}"
+                for each in operands
+            ]
+            if not operands:
+                expression = inputs[value] if name == "input" else _literal(value)
+            else:
+                expression = _IN_C[name].format(*given) if name in _IN_C else f"{name}({', '.join(given)})"
+            lines.append(f"const {C_NAMES[dtype]} v{number} = {expression};")
+        return lines
+
+
+def _literal(value: float) -> str:
+    if isinstance(value, int):
+        return f"{value % 2**64}ull"
+    if not math.isfinite(value):
+        return "0 * tg::infinity()" if math.isnan(value) else "-" * (value < 0) + "tg::infinity()"
+    return value.hex()

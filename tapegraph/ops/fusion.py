@@ -1,0 +1,212 @@
+"""`fuse`: runs a function's ordinary ops and their closures on symbols, which gives one kernel each way."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, ParamSpec, TypeVar
+
+import numpy as np
+
+from tapegraph.engine.backward import backpropagate
+from tapegraph.engine.create import as_tensor, device_among
+from tapegraph.engine.errors import USUAL, name_error
+from tapegraph.engine.graph import Graph
+from tapegraph.engine.record import Backward
+from tapegraph.engine.state import State, is_tracked, local
+from tapegraph.engine.tensor import Tensor
+from tapegraph.kernels import dtypes, fused, recording, symbols
+from tapegraph.kernels.devices import Shape
+from tapegraph.kernels.programs import Program
+from tapegraph.kernels.symbols import Symbol
+from tapegraph.ops import operands
+from tapegraph.ops.dimensions import recorded_as
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_MOST_TRACES = 256
+_NUMBERS = {float: dtypes.float64, int: dtypes.int64}
+_lock = threading.RLock()
+
+
+def fuse(f: Callable[P, R]) -> Callable[P, R]:
+    """An elementwise function as one op, with one kernel forward and one backward. Also a decorator.
+
+    `f` takes tensors, which it sees broadcast to one shape, and returns a tensor or a tuple of them. Numbers
+    among its arguments may change from call to call, but those that it closes over are frozen. It may not
+    close over a tensor, branch on a value, or use an op that is not elementwise.
+
+    >>> import tapegraph as tg
+    >>> @fuse
+    ... def ramp(x, slope):
+    ...     return tg.where(x > 0, x, slope * x)
+    >>> ramp(tg.tensor([-2.0, 3.0]), 0.25).tolist()
+    [-0.5, 3.0]
+    """
+    if not callable(f):
+        raise TypeError(f"fuse: expected a function, got {type(f).__name__}")
+    return fusing(f, getattr(f, "__name__", "fused").strip("_<>"), sees_shape=True)
+
+
+def fusing(f: Callable[P, R], name: str, sees_shape: bool = False) -> Callable[P, R]:
+    """Unless `f` looks at the shape, one trace serves them all."""
+    formulas: dict[object, tuple[_Formula, Any]] = {}
+
+    @functools.wraps(f)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            given = [*args, *kwargs.values()]
+            if (device := device_among(given)) == symbols.DEVICE:
+                return f(*args, **kwargs)
+            given = [x if type(x) is Tensor or type(x) is float else _prepared(x, device) for x in given]
+            shape = _common_shape([x for x in given if isinstance(x, Tensor)])
+            kinds = [
+                x._data.dtype.type if isinstance(x, Tensor) else _NUMBERS.get(type(x), (x,)) for x in given
+            ]
+            key = (*[(type(kind), kind) for kind in kinds], *kwargs, shape if sees_shape else None)
+            if (found := formulas.get(key)) is None:
+                if len(formulas) >= _MOST_TRACES:
+                    formulas.clear()
+                found = formulas[key] = _trace(f, name, given, list(kwargs), shape if sees_shape else ())
+        except USUAL as error:
+            name_error(error, name)
+            raise
+        results = found[0](shape, [x for x in given if isinstance(x, Tensor) or type(x) in _NUMBERS])
+        return results[0] if found[1] is None else found[1](results)
+
+    return call
+
+
+def _prepared(value: Any, device: str | None) -> Any:
+    """A tensor, a Python number, or a setting that the trace may depend on."""
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, list) or hasattr(value, "shape"):
+        return as_tensor(value, device)
+    if isinstance(value, tuple) and any(isinstance(each, Tensor) for each in value):
+        raise TypeError("expected each tensor as an argument of its own, got a tuple of them")
+    return value
+
+
+def _common_shape(tensors: list[Tensor]) -> Shape:
+    if not tensors:
+        raise TypeError("expected at least one tensor or array among the arguments")
+    shape: Shape = tensors[0]._data.shape
+    return shape if all(x._data.shape == shape for x in tensors) else operands.broadcast_shape(tensors)
+
+
+@contextlib.contextmanager
+def _apart(graph: Graph) -> Iterator[None]:
+    """Ops go on this graph alone, whatever is going on around."""
+    outside, local.state = local.state, State()
+    local.state.graphs = (graph,)
+    try:
+        with _lock, recording.telling(None):
+            yield
+    finally:
+        local.state = outside
+
+
+def _symbolic(dtype: dtypes.DType, shape: Shape, is_number: bool = False) -> Tensor:
+    x = Tensor(Symbol("input", (), dtype, () if is_number else shape))
+    x._data.is_weak, x.requires_grad = is_number, dtype in dtypes.FLOATS and not is_number
+    return x
+
+
+def _trace(
+    f: Callable[..., Any], name: str, given: list[Any], keywords: list[str], shape: Shape
+) -> tuple["_Formula", Any]:
+    """The formula, and what packs its results if there are several."""
+    stand_ins = [
+        _symbolic(x.dtype, shape)
+        if isinstance(x, Tensor)
+        else _symbolic(_NUMBERS[type(x)], shape, True)
+        if type(x) in _NUMBERS
+        else x
+        for x in given
+    ]
+    count, graph = len(given) - len(keywords), Graph()
+    with _apart(graph):
+        result = f(*stand_ins[:count], **dict(zip(keywords, stand_ins[count:], strict=True)))
+    is_many = isinstance(result, tuple | list)
+    outputs = list(result) if is_many else [result]
+    for y in outputs or [None]:
+        if not isinstance(y, Tensor):
+            raise TypeError(f"expected the function to return tensors, got {type(y).__name__}")
+        if y.device != symbols.DEVICE:
+            raise TypeError(symbols.CLOSES_OVER)
+    formula = _Formula(name, graph, [x for x in stand_ins if isinstance(x, Tensor)], outputs, shape)
+    return formula, getattr(result, "_make", type(result)) if is_many else None
+
+
+class _Formula:
+    """Symbolic outputs of symbolic inputs. Its derivatives are formulas too, from the same graph."""
+
+    def __init__(
+        self, name: str, graph: Graph, inputs: list[Tensor], outputs: list[Tensor], shape: Shape
+    ) -> None:
+        self._name, self._graph, self._inputs, self._outputs, self._shape = (
+            name,
+            graph,
+            inputs,
+            outputs,
+            shape,
+        )
+        self.program = Program([x._data for x in inputs], [y._data for y in outputs])
+        self._derivatives: dict[object, tuple[_Formula | None, list[int]]] = {}
+
+    def _held(self) -> list[Any]:
+        """Its tensors have no memory."""
+        return []
+
+    def __call__(self, shape: Shape, given: list[Any]) -> Any:
+        needed = tuple([i for i, x in enumerate(given) if isinstance(x, Tensor) and is_tracked(x)])
+        return recorded_as(self._name, _evaluate)(self, shape, needed, *given)
+
+    def derivative(
+        self, needed: tuple[int, ...], reached: tuple[int, ...]
+    ) -> tuple["_Formula | None", list[int]]:
+        """From the inputs and the gradients of the `reached` outputs, those of some inputs; and which."""
+        if (needed, reached) not in self._derivatives:
+            with _apart(self._graph):
+                incoming = [_symbolic(self._outputs[i].dtype, self._shape) for i in reached]
+                seeds: dict[int, Tensor] = {}
+                for y, gy in zip([self._outputs[i] for i in reached], incoming, strict=True):
+                    seeds[y._key] = seeds[y._key] + gy if y._key in seeds else gy
+                gradients = backpropagate(
+                    self._graph.tape, seeds, True, None, {self._inputs[i]._key for i in needed}
+                )
+            places = [i for i in needed if self._inputs[i]._key in gradients]
+            outputs = [gradients[self._inputs[i]._key] for i in places]
+            name = self._name.removesuffix("_backward") + "_backward"
+            formula = (
+                _Formula(name, self._graph, self._inputs + incoming, outputs, self._shape) if places else None
+            )
+            self._derivatives[needed, reached] = formula, places
+        return self._derivatives[needed, reached]
+
+
+def _evaluate(
+    _formula: _Formula, _shape: Shape, _needed: tuple[int, ...], *_given: Any
+) -> tuple[list[Tensor], Backward]:
+    program, like = _formula.program, next(x for x in _given if isinstance(x, Tensor))
+    used = [x._data if isinstance(x, Tensor) else x for x in map(_given.__getitem__, program.used)]
+    results = list(map(Tensor, fused.run(program, used, _shape, like._data)))
+    if not _needed:
+        return results, None
+    # It keeps only what the gradients are made from.
+    whole, _ = _formula.derivative(
+        _needed, tuple([i for i, y in enumerate(results) if y.dtype in dtypes.FLOATS])
+    )
+    kept = [x if whole and i in whole.program.used else None for i, x in enumerate(_given)]
+
+    def backward(*gys: Tensor | None) -> tuple[Tensor | None, ...]:
+        formula, places = _formula.derivative(
+            _needed, tuple([i for i, gy in enumerate(gys) if gy is not None])
+        )
+        gradients = formula(_shape, [*kept, *(gy for gy in gys if gy is not None)]) if formula else []
+        found = dict(zip(places, gradients, strict=True))
+        return None, None, None, *map(found.get, range(len(kept)))
+
+    return results, backward
