@@ -1,5 +1,6 @@
 """Checks that the contenders of a workload agree, and then times them."""
 
+import gc
 import math
 import os
 import platform
@@ -116,14 +117,19 @@ def describe_machine(device: str) -> str:
 
 
 def _watch_our_memory() -> Callable[[Run], int]:
-    """All that the pool takes from here until the end of another run, gaps included."""
-    pool = sys.modules["cupy"].get_default_memory_pool()
-    pool.free_all_blocks()
-    before = pool.total_bytes()
+    """All that the pools take from here until the end of another run, gaps included. A replay has its own."""
+    cupy = sys.modules["cupy"]
+
+    def taken() -> int:
+        return sum(each.total_bytes() for each in gc.get_objects() if type(each) is cupy.cuda.MemoryPool)
+
+    gc.collect()
+    cupy.get_default_memory_pool().free_all_blocks()
+    before = taken()
 
     def peak(run: Run) -> int:
         run()
-        return pool.total_bytes() - before
+        return taken() - before
 
     return peak
 

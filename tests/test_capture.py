@@ -106,6 +106,14 @@ def test_sequence_layers_constants_and_checkpoints(make):
     assert_same(experiment)
 
 
+def test_sorting():
+    def experiment(wrap):
+        step = wrap(lambda x: (tg.sort(x), tg.topk(x.reshape(4, -1), 2).indices))
+        return [y for length in (8, 100_000) for _ in range(4) for y in step(tg.randn(length))]
+
+    assert_same(experiment)
+
+
 def test_rates_stay_live_and_dropout_differs():
     p = leaf(0.0)
     opt, found = optim.Adam([p]), []
@@ -234,7 +242,7 @@ def test_what_cannot_be_replayed_raises_on_both_devices():
             call()
 
 
-@pytest.mark.parametrize("waits", [lambda y: y[y > 0], tg.sort, lambda y: y.to("cpu").to("cuda")])
+@pytest.mark.parametrize("waits", [lambda y: y[y > 0], lambda y: y.to("cpu").to("cuda")])
 def test_a_failed_recording_names_the_line_and_changes_nothing(waits, gpu):
     model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2), nn.Dropout())
     opt, x = optim.Adam(model.parameters()), tg.randn(4, 2)

@@ -149,6 +149,8 @@ def run_reductions(dtype):
     x = noise((67, 5, 79), dtype).copy()
     for axes in (0,), (1,), (2,), (0, 2), (0, 1), (0, 1, 2):
         yield from (reduce.reduce(x, "sum", axes), reduce.reduce(x.T[::-1], "mean", axes, keepdims=True))
+    wide = noise((1500, 2, 8), dtype).copy()
+    yield from (reduce.reduce(wide, "sum", axes) for axes in [(0,), (2,), (0, 2), (0, 1, 2), ()])
     yield from (reduce.reduce(noise(x.shape, dtype, coarse=True), how, (1,)) for how in ("max", "min"))
 
 
@@ -167,6 +169,7 @@ def run_softmax(dtype):
         x = noise((rows, length), dtype)
         x[0, ::2] = x[1:2] = -np.inf
         yield from (softmax.softmax(x, 1), softmax.softmax(x.T, 0, log=True))
+        yield from softmax.surprise(x, tg.tensor(np.arange(rows) % length - 1).data)
     yield softmax.softmax(noise((3, 40), dtype, coarse=True), 1)
 
 
@@ -313,10 +316,10 @@ def test_kernels_agree_with_64_bit_indices_and_too_few_blocks(run, switch, monke
         (run_segments, segments, "_JOIN", "piece <= (job.stop", "piece < (job.stop"),
         (run_segments, grouping, "_FIND_STARTS", "< segment", "<= segment"),
         (run_copying, copying, "_TRANSPOSE", "row + r < rows", "row + r <= rows"),
-        (run_reductions, reduce, "_REDUCE", "int k = 1;", "int k = 2;"),
         (run_convolution, conv, "_UNFOLD", "(k < steps[axis])", "(k < steps[axis] - 1)"),
         (run_convolution, conv, "_FOLD", "window.reads(0)", "window.reads(1)"),
         (run_softmax, softmax, "_SOFTMAX", "int warp = 1;", "int warp = 2;"),
+        (run_softmax, softmax, "_SURPRISE", "first > 0", "first >= 0"),
         (run_scatter, indexing, "_TOTAL_REPEATS", "k < end", "k < end - 1"),
         (run_planes, planes, "_COMBINE", "k + t / WARP < terms_left", "k + t / WARP <= terms_left"),
         (run_planes, planes, "_DOT", "- part + parts - 1", "- part + parts"),

@@ -102,7 +102,7 @@ def test_resnet_has_the_logits_and_gradients_of_transformers(is_training, dtype,
     photographs = [each()[40:264, 100:324] for each in (data.chelsea, data.coffee, data.astronaut)]
     x = (np.float32(photographs).transpose(0, 3, 1, 2) / 255 - resnet.MEAN) / resnet.DEVIATION
     labels = [281, 967, 0]
-    relu, passed = tg.relu, []
+    relu, passed, flipped = tg.relu, [], []
     monkeypatch.setattr(tg, "relu", lambda z: (passed.append(torch.tensor(z.numpy() > 0)), relu(z))[1])
     with tg.Graph() as g:
         logits = ours(tg.tensor(x, dtype))
@@ -110,13 +110,16 @@ def test_resnet_has_the_logits_and_gradients_of_transformers(is_training, dtype,
     g.backward(loss)
 
     def follow(module, inputs, y):
-        return torch.where(inputs[0].abs() < 1e-5, inputs[0] * passed.pop(0), y)
+        flipped.extend(inputs[0][(inputs[0] > 0) != passed[0]].tolist())
+        return inputs[0] * passed.pop(0)
 
     for module in theirs.modules():
         if dtype == "float32" and isinstance(module, torch.nn.ReLU):
             module.register_forward_hook(follow)
     expected = theirs(torch.tensor(x).double()).logits
     torch.nn.functional.cross_entropy(expected, torch.tensor(labels)).backward()
+    print(f"ReLUs fell the other way at {flipped}")
+    assert len(flipped) < 10 and all(abs(z) < 1e-4 for z in flipped)
     mine = {as_in_transformers(name): p for name, p in ours.named_parameters()}
     pairs = {name: (mine.pop(name).grad, p.grad) for name, p in theirs.named_parameters()}
     assert_within_a_thousandth({"logits": (logits, expected), **pairs})

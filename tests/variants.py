@@ -88,20 +88,16 @@ _ARGUMENTS = {
     "random.cu": {"uniform": instances(WIDE, ["false", "true"])},
     "recurrent.cu": {name: instances(WIDE, BOOLS, INDEX) for name in ("step", "step_back")},
     "resample.cu": {"resample": instances(WIDE, INDEX)},
-    "reduce.cu": {
-        "reduce": [
-            *instances(FLOATS, ["float"], Turns("012"), INDEX),
-            *instances(["float"], FLOATS[:2], Turns("012"), INDEX),
-        ]
-        + [each for t in [*FLOATS[:2], "double"] for each in instances([t], [t], Turns("01"), INDEX)]
-    },
     "segments.cu": {
         "pool_segments": segment_instances(Turns(["4, 32, 4", "4, 1, 2", "1, 8, 2"]), INDEX),
         "join_pieces": segment_instances(Turns("114"), INDEX),
         "spread": spread_instances(Turns(["4, 1", "1, 2", "4, 2"]), INDEX),
     },
     "updates.cu": {"update": instances(FLOATS, ["0", "1", "2"])},
-    "softmax.cu": {"softmax": instances(FLOATS, BOOLS, Turns(["32", "256", "32"]), INDEX)},
+    "softmax.cu": {
+        "softmax": instances(FLOATS, BOOLS, Turns(["32", "256", "32"]), INDEX),
+        "surprise": instances(FLOATS, Turns(["32, 1", "256, 2"]), INDEX),
+    },
 }
 
 VARIANTS = {

@@ -152,6 +152,6 @@ def _cannot_capture(error: Exception) -> RuntimeError:
     where = source.report((), frames[-1][0].f_code.co_filename, frames[-1][1]) if frames else "in the step"
     return RuntimeError(
         f"capture: a CUDA graph cannot record the work {where}\nThe cause: {error}\n"
-        "Usually the host must wait for a value there, as in sorting, indexing by a mask, or check_nan. "
+        "Usually the host must wait for a value there, as in indexing by a mask, or check_nan. "
         "Move that out of the step. This call has changed nothing"
     )

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tapegraph.kernels import copying, devices, dtypes, recording
+from tapegraph.kernels import copying, devices, dtypes, fused, recording
 from tapegraph.kernels.devices import Array, Shape
 from tapegraph.kernels.elementwise import cast, widen
 
@@ -17,6 +17,7 @@ _LARGEST = 2**31 - 1
 _DATA_TYPES = {dtypes.float32: 0, dtypes.float64: 1, dtypes.float16: 2, dtypes.bfloat16: 14}  # cudaDataType
 _ONE_AND_ZERO = {dtype: np.array([1, 0], dtypes.accumulator(dtype)) for dtype in _DATA_TYPES}
 _ANY_ALGORITHM = -1
+_ALIGNMENT = 256
 
 
 class _Matrices(NamedTuple):
@@ -42,7 +43,7 @@ def matmul(a: Array, b: Array, tf32: bool = False) -> Array:
     if left is None or right is None:
         return matmul(a if left else _packed(a, shape), b if right else _packed(b, shape), tf32)
     y = devices.xp_of(a).ndarray(shape, a.dtype)
-    cublas, handle, kind = library(), _handle(a), _DATA_TYPES[a.dtype]
+    cublas, handle, kind = library(), _handle(a).pointer, _DATA_TYPES[a.dtype]
     (one, zero), compute, (count, rows, columns, terms) = *_settings(a.dtype, tf32), sizes
     start = handle, right.is_transposed, left.is_transposed, columns, rows, terms, one
     first, second = (b.data.ptr, kind, right.leading), (a.data.ptr, kind, left.leading)
@@ -53,6 +54,59 @@ def matmul(a: Array, b: Array, tf32: bool = False) -> Array:
         operands = *first, right.apart, *second, left.apart, *result, rows * columns
         cublas.gemm_strided_batched_ex(*start, *operands, count, compute, _ANY_ALGORITHM)
     return y
+
+
+def affine(x: Array, weight: Array, bias: Array | None, tf32: bool = False) -> Array:
+    """`x @ weight.T + bias`, for matrices. On a GPU the product adds the bias as it stores its result."""
+    if type(x) is np.ndarray or library() is None:
+        y = widen(x) @ widen(weight).T
+        if bias is not None:
+            y += widen(bias)
+        return cast(y, x.dtype)
+    if bias is None:
+        return matmul(x, weight.T, tf32)
+    if not (x.size and weight.size) or x.dtype == dtypes.float64 or max(x.shape + weight.shape) > _LARGEST:
+        return fused.evaluate("add", x.dtype, [matmul(x, weight.T, tf32), bias])
+    # cuBLASLt takes its operands to be as aligned as a new allocation.
+    x, weight, bias = [
+        each if each.flags.c_contiguous and not each.data.ptr % _ALIGNMENT else copying.copy(each)
+        for each in (x, weight, bias)
+    ]
+    y, handle = devices.xp_of(x).ndarray((len(x), len(weight)), x.dtype), _handle(x)
+    product = handle.biased_product(len(x), *weight.shape, x.dtype, tf32)
+    product.run(handle, x.data.ptr, weight.data.ptr, bias.data.ptr, y.data.ptr)
+    return y
+
+
+class _BiasedProduct:
+    """cuBLASLt's descriptions of one."""
+
+    def __init__(self, rows: int, outputs: int, terms: int, dtype: dtypes.DType, tf32: bool) -> None:
+        from nvmath.bindings import cublasLt
+
+        self._lt, kind = cublasLt, _DATA_TYPES[dtype]
+        (self._one, self._zero), compute = _settings(dtype, tf32)
+        self._product = cublasLt.matmul_desc_create(compute, _DATA_TYPES[dtypes.float32])
+        self._set("TRANSA", np.array(1, np.int32))
+        self._set("EPILOGUE", np.array(cublasLt.Epilogue.BIAS, np.uint32))
+        sizes = (terms, outputs), (terms, rows), (outputs, rows)
+        self._layouts = [cublasLt.matrix_layout_create(kind, down, across, down) for down, across in sizes]
+
+    def _set(self, name: str, value: Array) -> None:
+        attribute = getattr(self._lt.MatmulDescAttribute, name)
+        self._lt.matmul_desc_set_attribute(self._product, attribute, value.ctypes.data, value.itemsize)
+
+    def run(self, handle: "_Handle", x: int, weight: int, bias: int, y: int) -> None:
+        self._set("BIAS_POINTER", np.array(bias, np.uint64))
+        (of_weight, of_x, of_y), (stream, workspace) = self._layouts, handle.in_use
+        operands = self._one, weight, of_weight, x, of_x, self._zero, y, of_y, y, of_y
+        self._lt.matmul(handle.pointer, self._product, *operands, 0, workspace, _WORKSPACE_BYTES, stream)
+
+    def __del__(self) -> None:
+        if hasattr(self, "_layouts") and not sys.is_finalizing():
+            self._lt.matmul_desc_destroy(self._product)
+            for layout in self._layouts:
+                self._lt.matrix_layout_destroy(layout)
 
 
 @functools.cache
@@ -122,18 +176,18 @@ class _Handle:
         self.pointer = self._cublas.create()
         self._cublas.set_math_mode(self.pointer, self._cublas.Math.DISALLOW_REDUCED_PRECISION_REDUCTION)
         self._workspaces: dict[object, Array] = {}
-        self._in_use: tuple[int, int] | None = None
+        self.in_use = -1, -1  # the stream and the workspace
+        self.biased_product = functools.lru_cache(maxsize=512)(_BiasedProduct)
 
-    def on_current_stream(self, xp: Any) -> int:
+    def follow_current_stream(self, xp: Any) -> None:
         stream, step = xp.cuda.get_current_stream().ptr, recording.capturing()
         workspaces, key = (self._workspaces, stream) if step is None else (step.kept, "cuBLAS")
         if key not in workspaces:
             workspaces[key] = xp.empty(_WORKSPACE_BYTES, np.uint8)
-        if self._in_use != (wanted := (stream, workspaces[key].data.ptr)):
+        if self.in_use != (wanted := (stream, workspaces[key].data.ptr)):
             self._cublas.set_stream(self.pointer, stream)  # which forgets the workspace
             self._cublas.set_workspace(self.pointer, wanted[1], _WORKSPACE_BYTES)
-            self._in_use = wanted
-        return self.pointer  # type: ignore[no-any-return]
+            self.in_use = wanted
 
     def __del__(self) -> None:
         if hasattr(self, "pointer") and not sys.is_finalizing():
@@ -148,7 +202,8 @@ class _Local(threading.local):
 _local = _Local()
 
 
-def _handle(like: Array) -> int:
+def _handle(like: Array) -> _Handle:
     if (handle := _local.handles.get(like.data.device_id)) is None:
         handle = _local.handles[like.data.device_id] = _Handle()
-    return handle.on_current_stream(devices.xp_of(like))
+    handle.follow_current_stream(devices.xp_of(like))
+    return handle

@@ -1,4 +1,4 @@
-"""The three faces of convolution, as matrix products on unfolded images.
+"""The three faces of convolution, by cuDNN or as matrix products on unfolded images.
 
 With images x (N, C, *input), filters w (O, C / groups, *kernel) and outputs y (N, O, *output), each
 function gives one of the three from the other two, and is an adjoint of the other functions.
@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from tapegraph.kernels import blas, copying, dtypes
+from tapegraph.kernels import blas, copying, cudnn, dtypes, fused
 from tapegraph.kernels.devices import Array, Shape, xp_of
 from tapegraph.kernels.elementwise import cast, widen
 from tapegraph.kernels.launcher import Kernel
@@ -27,7 +27,10 @@ _FEW_WEIGHTS_A_PIXEL = 4
 def convolve(
     x: Array, w: Array, bias: Array | None, window: Layout, groups: int, tf32: bool = False
 ) -> Array:
-    y = xp_of(x).empty((len(x), len(w), *window.output), x.dtype)
+    shape = (len(x), len(w), *window.output)
+    if (y := cudnn.convolution("fprop", x, w, shape, window, tf32)) is not None:
+        return _biased(y, bias)
+    y = xp_of(x).empty(shape, x.dtype)
     filters, apart = _filters(w, groups), _goes_apart(x, w.size, window)
     for part in _parts(x, x.shape[1], window):
         product = blas.matmul(filters, _matrices(_unfolded(x[part], window), groups, apart), tf32)
@@ -39,7 +42,10 @@ def image_adjoint(
     y: Array, w: Array, bias: Array | None, window: Layout, groups: int, tf32: bool = False
 ) -> Array:
     channels = w.shape[1] * groups
-    x = xp_of(y).empty((len(y), channels, *window.input), y.dtype)
+    shape = (len(y), channels, *window.input)
+    if (x := cudnn.convolution("dgrad", y, w, shape, window, tf32)) is not None:
+        return _biased(x, bias)
+    x = xp_of(y).empty(shape, y.dtype)
     filters = _filters(w, groups).swapaxes(1, 2)
     for part in _parts(y, channels, window):
         batch = len(y[part])
@@ -52,6 +58,8 @@ def image_adjoint(
 
 def filter_adjoint(x: Array, y: Array, window: Layout, groups: int, tf32: bool = False) -> Array:
     shape = (y.shape[1], x.shape[1] // groups, *window.kernel)
+    if (w := cudnn.convolution("wgrad", x, y, shape, window, tf32)) is not None:
+        return copying.packed(w)
     w = xp_of(x).zeros((groups, math.prod(shape[1:]), shape[0] // groups), dtypes.accumulator(x.dtype))
     apart = _goes_apart(x, w.size, window)
     for part in _parts(x, x.shape[1], window):
@@ -60,6 +68,10 @@ def filter_adjoint(x: Array, y: Array, window: Layout, groups: int, tf32: bool =
         )
         w += product.sum(0) if apart else product
     return cast(copying.packed(w.mT).reshape(shape), x.dtype)
+
+
+def _biased(y: Array, bias: Array | None) -> Array:
+    return y if bias is None else fused.evaluate("add", y.dtype, [y, bias.reshape(-1, *[1] * (y.ndim - 2))])
 
 
 def _parts(batch: Array, channels: int, window: Layout) -> list[slice]:

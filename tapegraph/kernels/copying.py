@@ -62,11 +62,16 @@ def copy(array: Array) -> Array:
 
 def concatenate(arrays: list[Array], axis: int) -> Array:
     """Of one dtype. CuPy's sends a table from the host if there are many, which cannot be captured."""
-    xp = devices.xp_of(arrays[0])
-    if not recording.capturing():
+    xp, shape, strides = devices.xp_of(arrays[0]), arrays[0].shape, arrays[0].strides
+    if not devices.is_gpu_array(arrays[0]) or (arrays[0].flags.c_contiguous and not recording.capturing()):
         return xp.concatenate(arrays, axis)
-    edges, shape = np.cumsum([0, *(each.shape[axis] for each in arrays)]).tolist(), arrays[0].shape
-    joined = xp.empty((*shape[:axis], edges[-1], *shape[axis + 1 :]), arrays[0].dtype)
+    edges = np.cumsum([0, *(each.shape[axis] for each in arrays)]).tolist()
+    lengths, order = (*shape[:axis], edges[-1], *shape[axis + 1 :]), list(range(len(shape)))
+    if min(strides) > 0:  # it lies in memory as the first does
+        order.sort(key=lambda each: -strides[each])
+    joined = xp.empty([lengths[each] for each in order], arrays[0].dtype).transpose(
+        np.argsort(order).tolist()
+    )
     for each, start, stop in zip(arrays, edges, edges[1:], strict=False):
         joined[(*[slice(None)] * axis, slice(start, stop))] = each
     return joined

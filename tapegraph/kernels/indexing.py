@@ -154,7 +154,7 @@ class Selection:
         flat, count = flat.ravel(), math.prod(view.shape[: len(self._axes)])
         if isinstance(flat, np.ndarray) or not 0 < flat.size < grouping.LIMIT or count >= grouping.LIMIT:
             return flat, flat.argsort(kind="stable")
-        # CuPy's sort waits for the GPU, so it cannot be captured.
+        # A radix sort of so few bits takes one or two passes.
         return flat, grouping.Partition(flat.astype(np.int32)[None], count).order[0].astype(np.int64)
 
     def _last_writers(self, view: Array) -> Array:

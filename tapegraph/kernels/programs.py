@@ -1,5 +1,6 @@
 """Elementwise programs: made from symbols, and run by NumPy or written out as CUDA."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -92,19 +93,21 @@ class Program:
         self.input_dtypes = [inputs[place].dtype for place in self.used]
 
     def run_on_host(self, operands: list[Any], shape: Shape) -> list[Array]:
-        """If it can, on as much at a time as a CPU's cache holds."""
-        results, size = [np.empty(shape, dtype) for dtype in self.dtypes], math.prod(shape)
+        """On as much at a time as a CPU's cache holds."""
         given = [np.asarray(x, dtype) for x, dtype in zip(operands, self.input_dtypes, strict=True)]
-        if size <= _CACHED_ELEMENTS or not all(
-            x.ndim == 0 or (x.size == size and x.flags.c_contiguous) for x in given
-        ):
+        results, size = [np.empty(shape, dtype) for dtype in self.dtypes], math.prod(shape)
+        if size <= _CACHED_ELEMENTS:
             self._evaluate(given, results)
             return results
-        for start in range(0, size, _CACHED_ELEMENTS):
-            part = slice(start, start + _CACHED_ELEMENTS)
-            self._evaluate(
-                *([x.reshape(-1)[part] if x.ndim else x for x in side] for side in (given, results))
-            )
+        sides = [[x[(None,) * (len(shape) - x.ndim)] for x in given], results]
+        if all(x.size == 1 or (x.size == size and x.flags.c_contiguous) for x in given):
+            sides = [[x.reshape(-1) for x in side] for side in sides]
+        lengths = sides[1][0].shape
+        axis = next(i for i in range(len(lengths)) if math.prod(lengths[i + 1 :]) <= _CACHED_ELEMENTS)
+        many = _CACHED_ELEMENTS // math.prod(lengths[axis + 1 :])
+        for *outer, start in itertools.product(*map(range, lengths[:axis]), range(0, lengths[axis], many)):
+            part = [*(slice(i, i + 1) for i in outer), slice(start, start + many)]
+            self._evaluate(*([_part_of(x, part) for x in side] for side in sides))
         return results
 
     def _evaluate(self, given: list[Array], results: list[Array]) -> None:
@@ -135,6 +138,10 @@ class Program:
                 expression = _IN_C[name].format(*given) if name in _IN_C else f"{name}({', '.join(given)})"
             lines.append(f"const {C_NAMES[dtype]} v{number} = {expression};")
         return lines
+
+
+def _part_of(x: Array, part: list[slice]) -> Array:
+    return x[tuple([each if n > 1 else slice(None) for each, n in zip(part, x.shape, strict=False)])]
 
 
 def _literal(value: float) -> str:

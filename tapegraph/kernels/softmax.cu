@@ -39,3 +39,39 @@ __global__ void softmax(const T* __restrict__ x, Index length, T* __restrict__ y
         }
     }
 }
+
+// What a row's cross-entropy needs: its largest logit, 1 over its sum of exponentials, and its loss. A label
+// below 0 is ignored. A team owns a row, and reads it Width at a time.
+template <typename T, int Team, int Width, typename Index>
+__global__ void surprise(const T* __restrict__ x, const long long* __restrict__ labels, Index length,
+                         tg::Acc<T>* __restrict__ tops, tg::Acc<T>* __restrict__ shares,
+                         tg::Acc<T>* __restrict__ losses, Index size) {
+    using A = tg::Acc<T>;
+    for (Index thread : tg::each(size)) {
+        const Index row = thread / Team, first = thread % Team * Width;
+        const T* logits = x + row * length;
+        const auto larger = [](A a, A b) { return a > b ? a : b; };
+
+        A top = -tg::infinity();
+        for (Index i = first; i < length; i += Team * Width) {
+            const auto run = load<Width>(logits + i);
+#pragma unroll
+            for (int k = 0; k < Width; ++k) top = larger(run.at[k], top);
+        }
+        top = reduce<Team>(top, larger);
+        if (top == -tg::infinity()) top = 0;
+
+        A total = 0;
+        for (Index i = first; i < length; i += Team * Width) {
+            const auto run = load<Width>(logits + i);
+#pragma unroll
+            for (int k = 0; k < Width; ++k) total += exp(A(run.at[k]) - top);
+        }
+        total = reduce<Team>(total, [](A a, A b) { return a + b; });
+        if (total == 0) total = 1;
+
+        if (first > 0) continue;
+        tops[row] = top, shares[row] = 1 / total;
+        losses[row] = labels[row] < 0 ? 0 : log(total) - (A(logits[labels[row]]) - top);
+    }
+}

@@ -72,6 +72,12 @@ class Symbol:
             return self
         return call("true_divide", call("rint", self * 10.0**decimals), 10.0**decimals)
 
+    def __add__(self, other: Any) -> "Symbol":
+        return call("add", self, other)
+
+    def __sub__(self, other: Any) -> "Symbol":
+        return call("subtract", self, other)
+
     def __mul__(self, other: Any) -> "Symbol":
         return call("multiply", self, other)
 

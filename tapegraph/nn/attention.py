@@ -11,7 +11,7 @@ from tapegraph.nn import init
 from tapegraph.nn.base import Layer, blank
 from tapegraph.nn.layers import Linear
 from tapegraph.ops import checks
-from tapegraph.ops.attention import as_bias, attend, causal_bias
+from tapegraph.ops.attention import as_bias, attend, causal_bias, scaled_dot_product_attention
 from tapegraph.ops.joining import concatenate, pad, split
 from tapegraph.ops.layout import broadcast_to
 from tapegraph.ops.linalg import linear
@@ -93,11 +93,15 @@ class MultiheadAttention(Layer):
             self._check(*given)
             q, k, v = map(self._heads, self._projected(given, query is key is value))
             is_batch = given[0].ndim == 3
-            bias = self._bias(q, k, key_padding_mask, attn_mask, is_causal, is_batch)
+            is_plain = not (need_weights or self.add_bias_kv or self.add_zero_attn)
+            bias = self._bias(q, k, key_padding_mask, attn_mask, is_causal and not is_plain, is_batch)
             k, v = self._extended(k, self.bias_k), self._extended(v, self.bias_v)
             if bias is not None and bias.shape[-1] != k.shape[2]:
                 bias = pad(bias, [(0, 0)] * (bias.ndim - 1) + [(0, k.shape[2] - bias.shape[-1])])
-            y, weights = attend(q, k, v, bias, self.dropout * self.training)
+            if is_plain:
+                y = scaled_dot_product_attention(q, k, v, bias, self.dropout * self.training, is_causal)
+            else:
+                y, weights = attend(q, k, v, bias, self.dropout * self.training)
             y = y.permute((0, 2, 1, 3) if self.batch_first else (2, 0, 1, 3))
             y = self.out_proj(y.reshape(given[0].shape))
         except USUAL as error:

@@ -9,8 +9,9 @@ from tapegraph.kernels import dtypes
 from tapegraph.kernels.dtypes import DTypeLike
 from tapegraph.nn.base import Layer, blank
 from tapegraph.nn.module import Parameter
-from tapegraph.ops import checks, creation, normalisation
+from tapegraph.ops import checks, creation
 from tapegraph.ops.dimensions import Form
+from tapegraph.ops.normalisation import batch_norm, group_norm, instance_norm, layer_norm, rms_norm
 
 
 class _Affine(Layer):
@@ -47,7 +48,7 @@ class LayerNorm(_Affine):
         self._create(self.normalized_shape, elementwise_affine, bias, device, dtype)
 
     def forward(self, x: Operand) -> Tensor:
-        return normalisation.layer_norm(x, self.normalized_shape, self.weight, self.bias, self.eps)
+        return layer_norm(x, self.normalized_shape, self.weight, self.bias, self.eps)
 
 
 class RMSNorm(_Affine):
@@ -66,7 +67,7 @@ class RMSNorm(_Affine):
         self._create(self.normalized_shape, elementwise_affine, False, device, dtype)
 
     def forward(self, x: Operand) -> Tensor:
-        return normalisation.rms_norm(x, self.normalized_shape, self.weight, self.eps)
+        return rms_norm(x, self.normalized_shape, self.weight, self.eps)
 
 
 class GroupNorm(_Affine):
@@ -89,7 +90,7 @@ class GroupNorm(_Affine):
         self._create((num_channels,), affine, bias, device, dtype)
 
     def forward(self, x: Operand) -> Tensor:
-        return normalisation.group_norm(x, self.num_groups, self.weight, self.bias, self.eps)
+        return group_norm(x, self.num_groups, self.weight, self.bias, self.eps)
 
 
 class _ByChannel(_Affine):
@@ -141,7 +142,7 @@ class _ByChannel(_Affine):
         return as_tensor(x, None if held is None else held.device)
 
 
-class _BatchNorm(_ByChannel, op=normalisation.batch_norm):
+class _BatchNorm(_ByChannel, op=batch_norm):
     def forward(self, x: Operand) -> Any:
         x, form = self._input(x), Form(type(self).__name__, self._ndim)
         if x.ndim != self._ndim + 2 and (self._ndim, x.ndim) != (1, 2):
@@ -155,7 +156,7 @@ class _BatchNorm(_ByChannel, op=normalisation.batch_norm):
         return y
 
 
-class _InstanceNorm(_ByChannel, op=normalisation.instance_norm):
+class _InstanceNorm(_ByChannel, op=instance_norm):
     def __init__(
         self,
         num_features: int,

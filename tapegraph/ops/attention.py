@@ -1,6 +1,8 @@
 """Attention, and rotary position embedding."""
 
 import math
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -8,9 +10,11 @@ from tapegraph.engine.create import as_tensor, device_among
 from tapegraph.engine.errors import named
 from tapegraph.engine.op import Result, op
 from tapegraph.engine.precision import at_most_tf32, lowered
-from tapegraph.engine.state import is_tracked
+from tapegraph.engine.state import is_tracked, local
 from tapegraph.engine.tensor import Operand, Tensor
-from tapegraph.kernels import dtypes
+from tapegraph.engine.transforms import vjp
+from tapegraph.kernels import cudnn, devices, dtypes
+from tapegraph.kernels.devices import Array
 from tapegraph.kernels.dtypes import DType
 from tapegraph.ops import checks, operands
 from tapegraph.ops.activations import softmax
@@ -41,7 +45,54 @@ def scaled_dot_product_attention(
     """
     query, key, value = operands.tensors(query, key, value)
     mask = None if attn_mask is None else as_tensor(attn_mask, query.device)
+    query, key, value = lowered(query, key, value)
+    if (
+        mask is None
+        and not dropout_p
+        and (y := _by_cudnn(query, key, value, is_causal, scale, enable_gqa)) is not None
+    ):
+        return y
     return attend(query, key, value, mask, dropout_p, is_causal, scale, enable_gqa)[0]
+
+
+def _by_cudnn(
+    query: Tensor, key: Tensor, value: Tensor, is_causal: bool, scale: float | None, enable_gqa: bool
+) -> Tensor | None:
+    shape = _scores_shape(query, key, value, enable_gqa)
+    leads = {x.shape[: 1 if enable_gqa else 2] for x in (query, key, value)}
+    if len(leads) > 1 or {len(shape), query.ndim, key.ndim, value.ndim} != {4}:
+        return None
+    scale = 1 / math.sqrt(query.shape[-1] or 1) if scale is None else float(scale)
+    with devices.use(query.device):
+        made = cudnn.attention(query.data, key.data, value.data, scale, bool(is_causal))
+    if made is None:
+        return None
+    return _scaled_dot_product_attention(query, key, value, scale, bool(is_causal), _Made(*made))
+
+
+@dataclass
+class _Made:
+    result: Array
+    statistics: Array
+
+
+@op(higher_order=True)
+def _scaled_dot_product_attention(
+    query: Tensor, key: Tensor, value: Tensor, scale: float, is_causal: bool, _made: _Made
+) -> Result:
+    """What cuDNN has made, which keeps no scores. A backward that is recorded goes by `attend` instead."""
+
+    def backward(gy: Tensor) -> Any:
+        arrays = query.data, key.data, value.data, _made.result, gy.data, _made.statistics
+        with devices.use(gy.device):
+            gradients = None if local.state.graphs else cudnn.attention_backward(arrays, scale, is_causal)
+        if gradients is not None:
+            return tuple(map(Tensor, gradients))
+        return vjp(lambda q, k, v: attend(q, k, v, None, 0.0, is_causal, scale, True)[0], query, key, value)[
+            1
+        ](gy)
+
+    return Tensor(_made.result), backward
 
 
 def attend(

@@ -6,9 +6,12 @@ from tapegraph.engine.create import as_tensor, device_among
 from tapegraph.engine.errors import named
 from tapegraph.engine.op import Result, op
 from tapegraph.engine.precision import loss_dtype
+from tapegraph.engine.state import local
 from tapegraph.engine.tensor import Operand, Tensor
-from tapegraph.kernels import bounds, devices, dtypes
+from tapegraph.kernels import bounds, copying, devices, dtypes
 from tapegraph.kernels import labels as kernels
+from tapegraph.kernels import softmax as fused_loss
+from tapegraph.kernels.devices import Array
 from tapegraph.ops import checks, operands
 from tapegraph.ops.activations import log_softmax, softmax
 from tapegraph.ops.compare import keep, where
@@ -35,16 +38,19 @@ def cross_entropy(
     """
     logits, weight, axis = _checked(logits, target, weight, reduction, "logits")
     checks.require_probability(label_smoothing, "label_smoothing")
-    classes, labels_shape, x = logits.shape[axis], _without(logits.shape, axis), wide(logits)
+    classes, labels_shape = logits.shape[axis], _without(logits.shape, axis)
     given = checks.index_operand(target, logits.device)
     if given.dtype in dtypes.FLOATS and given.shape == logits.shape:
+        x = wide(logits)
         shares = narrow(operands.like(x, target), x.dtype)
         if label_smoothing:
             shares = shares * (1 - label_smoothing) + label_smoothing / classes
         loss = reduce(_expected_loss(x, shares, weight, axis), reduction, max(math.prod(labels_shape), 1))
     else:
-        labels = _labels(given, target, x, axis, ignore_index, f" or float probabilities of shape {x.shape}")
-        loss = _label_loss(x, labels, weight, axis, reduction, label_smoothing)
+        labels = _labels(
+            given, target, logits, axis, ignore_index, f" or float probabilities of shape {logits.shape}"
+        )
+        loss = _label_loss(logits, labels, weight, axis, reduction, label_smoothing)
     return narrow(loss, loss_dtype(logits.dtype))
 
 
@@ -127,7 +133,7 @@ def _label_loss(
 ) -> Tensor:
     if weight is None and not smoothing:
         return _cross_entropy(logits, labels, axis, reduction)
-    scale = _scale(labels, weight)
+    logits, scale = wide(logits), _scale(labels, weight)
     losses = _cross_entropy(logits, labels, axis, "none") * scale
     if smoothing:
         where_counted = expand_dims(labels >= 0, axis)
@@ -147,14 +153,28 @@ def _nll_loss(log_p: Tensor, labels: Tensor, axis: int) -> Result:
 
 @op(higher_order=True)
 def _cross_entropy(logits: Tensor, labels: Tensor, axis: int, reduction: str) -> Result:
-    """For labels that `bounds.check_labels` has passed."""
-    counted = labels >= 0
-    count = counted.sum().clip(1) if reduction == "mean" else 1
-    losses = Tensor(kernels.pick(log_softmax(logits, axis).data, labels.data, axis))
+    """For labels that `bounds.check_labels` has passed. The result is at least float32."""
+    last = [*(each for each in range(logits.ndim) if each != axis), axis]
+    flat, shape = labels.data.reshape(-1), (*labels.shape, logits.shape[axis])
+
+    def rows() -> Array:
+        return copying.reshape(logits.data.transpose(last), (len(flat), shape[-1]))
+
+    tops, shares, losses = fused_loss.surprise(rows(), flat)
+    y, count = (
+        (losses.reshape(labels.shape), None)
+        if reduction == "none"
+        else fused_loss.mean_loss(losses, flat, reduction == "mean")
+    )
 
     def backward(gy: Tensor) -> Tensor:
-        is_label = Tensor(kernels.one_hot(labels.data, logits.shape[axis], axis))
-        scale = expand_dims(gy, axis) if reduction == "none" else gy / count
-        return keep((softmax(logits, axis) - is_label) * scale, expand_dims(counted, axis))
+        if not local.state.graphs:
+            with devices.use(gy.device):
+                gx = fused_loss.to_logits(rows(), flat, tops, shares, gy.data, count)
+            return Tensor(copying.reshape(gx, shape).transpose(list(map(last.index, range(len(last))))))
+        # The same in ops, which can be differentiated.
+        is_label = Tensor(kernels.one_hot(labels.data, shape[-1], axis))
+        scale = expand_dims(gy, axis) if count is None else gy / Tensor(count)
+        return keep((softmax(wide(logits), axis) - is_label) * scale, expand_dims(labels >= 0, axis))
 
-    return reduce(keep(-losses, counted), reduction, count), backward
+    return Tensor(y), backward

@@ -8,10 +8,9 @@ from tapegraph.engine.create import as_tensor
 from tapegraph.engine.errors import named
 from tapegraph.engine.op import Result, op
 from tapegraph.engine.precision import allows_tf32, autocasts
+from tapegraph.engine.state import local
 from tapegraph.engine.tensor import Operand, Tensor
-from tapegraph.kernels import blas, copying
-from tapegraph.kernels.devices import CPU
-from tapegraph.kernels.elementwise import cast, widen
+from tapegraph.kernels import blas, copying, devices
 from tapegraph.ops import checks, operands
 from tapegraph.ops.compare import keep
 from tapegraph.ops.creation import arange
@@ -78,16 +77,21 @@ def linear(x: Operand, weight: Operand, bias: Operand | None = None) -> Result:
     if weight.ndim != 2 or x.shape[-1:] != weight.shape[1:]:
         raise ValueError(f"expected an input (..., n) and a weight (m, n), got {x.shape} and {weight.shape}")
     checks.require_weights(x, weight, bias)
-    rows, weights = copying.reshape(x.data, (math.prod(x.shape[:-1]), x.shape[-1])), weight.data.T
-    if x.device == CPU:
-        y = widen(rows) @ widen(weights)
-        if bias is not None:
-            y += widen(bias.data)
-    else:
-        y = blas.matmul(rows, weights, allows_tf32())
-        y = y if bias is None else operands.apply("add", Tensor(y), bias).data
-    result = Tensor(cast(y, x.dtype).reshape(*x.shape[:-1], len(weight)))
-    return result, (lambda gy: gy @ weight, lambda gy: _as_rows(gy).mT @ _as_rows(x), lambda gy: gy)
+    rows = copying.reshape(x.data, (math.prod(x.shape[:-1]), x.shape[-1]))
+    y = blas.affine(rows, weight.data, None if bias is None else bias.data, allows_tf32())
+    result = Tensor(y.reshape(*x.shape[:-1], len(weight)))
+    return result, (
+        lambda gy: _product(gy, weight, False),
+        lambda gy: _product(_as_rows(gy), _as_rows(x), True),
+        lambda gy: _as_rows(gy).sum(0),
+    )
+
+
+def _product(a: Tensor, b: Tensor, is_transposed: bool) -> Tensor:
+    """`a @ b` or `a.T @ b`, without the cost of ops if nothing records."""
+    if local.state.graphs or not devices.is_current(a._device):
+        return (a.mT if is_transposed else a) @ b
+    return Tensor(blas.matmul(a._data.T if is_transposed else a._data, b._data, allows_tf32()))
 
 
 def _triangle(x: Operand, k: int, is_lower: bool) -> Result:

@@ -1,5 +1,6 @@
 """Batch, instance, layer, group and RMS normalisation. They differ in which elements share statistics."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -8,14 +9,14 @@ from tapegraph.engine.create import as_tensor, device_among
 from tapegraph.engine.errors import named
 from tapegraph.engine.op import Result, op
 from tapegraph.engine.record import Backward
-from tapegraph.engine.state import is_tracked, no_grad
+from tapegraph.engine.state import is_tracked, local, no_grad
 from tapegraph.engine.tensor import Operand, Tensor
-from tapegraph.kernels import devices, dtypes
+from tapegraph.kernels import copying, devices, dtypes
+from tapegraph.kernels import normalisation as kernels
 from tapegraph.kernels.devices import Array, Shape
-from tapegraph.kernels.elementwise import cast, widen
-from tapegraph.kernels.reduce import reduce
 from tapegraph.ops import checks, operands
 from tapegraph.ops.dimensions import recorded_as
+from tapegraph.ops.fusion import fusing
 from tapegraph.ops.operands import wide
 
 
@@ -43,20 +44,12 @@ class _Sets:
         self.variance: Array = None
         self.is_fixed = False
 
-    def average(self, x: Array) -> Array:
-        return reduce(x, "sum", self.axes, keepdims=True) / max(self.count, 1)
+    @functools.cached_property
+    def scale(self) -> Array:
+        return kernels.scale_of(self.variance, self.eps)
 
-    def standardise(self, x: Array) -> tuple[Array, Array]:
-        """New arrays: `x` at mean 0 and variance 1, and the scale that took it there."""
-        x = widen(x).reshape(self.shape)
-        if self.centres and self.mean is None:
-            self.mean = self.average(x)
-        deviations = x - self.mean if self.centres else x.copy()
-        if self.variance is None:
-            self.variance = self.average(deviations * deviations)
-        scale = 1 / devices.xp_of(x).sqrt(self.variance + self.eps)
-        deviations *= scale
-        return deviations, scale
+    def arranged(self, x: Tensor) -> Array:
+        return copying.reshape(x.data, self.shape)
 
 
 @named
@@ -200,8 +193,12 @@ def _by_channel(
                 (mean, sets.mean, 1),
                 (variance, sets.variance, sets.count / (sets.count - 1)),
             ):
-                old.assign(wide(old) * (1 - momentum) + Tensor(new).mean((0, 2)) * (momentum * scale))
+                measured = Tensor(new).mean((0, 2)) if len(new) > 1 else Tensor(new.reshape(-1))
+                old.assign(_blend(old, measured, momentum, float(scale)))
     return y
+
+
+_blend = fusing(lambda old, new, share, scale: wide(old) * (1 - share) + new * (share * scale), "blend")
 
 
 def _running(x: Tensor, given: Operand | None, is_written: bool) -> Tensor:
@@ -236,26 +233,31 @@ def _run(
 
 
 def _normalise(x: Tensor, weight: Tensor | None, bias: Tensor | None, _sets: _Sets) -> Result:
-    y, _ = _sets.standardise(x.data)
-    if weight is not None:
-        y *= widen(weight.data).reshape(_sets.affine)
-    if bias is not None:
-        y += widen(bias.data).reshape(_sets.affine)
-    shapes = [None if each is None else each.shape for each in (weight, bias)]
+    array, shapes = _sets.arranged(x), [None if each is None else each.shape for each in (weight, bias)]
+    if not _sets.is_fixed:
+        _sets.mean, _sets.variance = kernels.statistics(array, _sets.axes, _sets.count, _sets.centres)
+    gain, shift = (None if each is None else each.data.reshape(_sets.affine) for each in (weight, bias))
+    y = kernels.forward(array, _sets.mean, _sets.scale, gain, shift, x.dtype)
     lead = len(_sets.shape) - len(_sets.affine)
     shared = (*range(lead), *(axis for axis, n in enumerate(_sets.affine, lead) if n == 1))
 
-    def backward(gy: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        gy = wide(gy).reshape(_sets.shape)
-        z, scale = _standardise(x, _sets)
-        gz = gy if weight is None else gy * weight.reshape(_sets.affine)
-        return (
-            _to_input(gz, z, scale, _sets).reshape(x.shape),
-            None if shapes[0] is None else (gy * z).sum(shared).reshape(shapes[0]),
-            None if shapes[1] is None else gy.sum(shared).reshape(shapes[1]),
+    def backward(gy: Tensor) -> tuple[Tensor | None, ...]:
+        if local.state.graphs:  # the same in ops, which can be differentiated
+            gy = wide(gy).reshape(_sets.shape)
+            z, scale = _standardise(x, _sets)
+            gx = _to_input(gy if weight is None else gy * weight.reshape(_sets.affine), z, scale, _sets)
+            totals = [(gy * z).sum(shared), gy.sum(shared)]
+        else:
+            with devices.use(x.device):
+                given = _sets.arranged(gy), _sets.arranged(x), _sets.mean, _sets.scale, gain
+                axes = None if _sets.is_fixed else _sets.axes
+                values, arrays = kernels.backward(*given, axes, _sets.count, shared if any(shapes) else None)
+            gx, totals = Tensor(values), list(map(Tensor, arrays))
+        return gx.reshape(x.shape), *(
+            None if shape is None else totals[i].reshape(shape) for i, shape in enumerate(shapes)
         )
 
-    return Tensor(cast(y, x.dtype).reshape(x.shape)), backward
+    return Tensor(copying.reshape(y, x.shape)), backward
 
 
 def _to_input(gz: Tensor, z: Tensor, scale: Tensor, sets: _Sets) -> Tensor:
@@ -270,7 +272,8 @@ def _to_input(gz: Tensor, z: Tensor, scale: Tensor, sets: _Sets) -> Tensor:
 @op(higher_order=True)
 def _standardise(x: Tensor, _sets: _Sets) -> tuple[tuple[Tensor, Tensor], Backward]:
     """What backward needs, as functions of `x`. The statistics are known, and are not measured again."""
-    z, scale = map(Tensor, _sets.standardise(x.data))
+    z = Tensor(kernels.forward(_sets.arranged(x), _sets.mean, _sets.scale, None, None, _sets.scale.dtype))
+    scale = Tensor(_sets.scale)
     shape = x.shape
 
     def backward(gz: Tensor | None, gscale: Tensor | None) -> Tensor | None:

@@ -1,0 +1,53 @@
+"""cuDNN and cuBLAS give what our own paths give, which run where they are absent."""
+
+import pytest
+
+import tapegraph as tg
+from tapegraph.kernels import blas, cudnn
+from tests.helpers import assert_close, assert_equal, leaf
+
+CASES = {
+    "conv": (lambda x, w, b: tg.conv2d(x, w, b, 2, 1), (4, 16, 9, 10), (8, 16, 3, 3), (8,)),
+    "colour": (lambda x, w: tg.conv2d(x, w, None, 2, 3), (2, 3, 17, 17), (16, 3, 7, 7)),
+    "one pixel": (tg.conv2d, (1, 8, 1, 1), (8, 8, 1, 1)),
+    "groups": (lambda x, w: tg.conv2d(x, w, None, 1, 2, 2, 4), (2, 16, 8, 8), (8, 4, 3, 2)),
+    "volume": (lambda x, w: tg.conv3d(x[:, 1:], w, None, (1, 2, 1), 1), (2, 9, 5, 6, 7), (8, 8, 3, 3, 3)),
+    "transposed": (lambda x, w: tg.conv_transpose2d(x, w, None, 2, 1, 1), (2, 8, 5, 5), (8, 16, 3, 3)),
+    "attention": (tg.scaled_dot_product_attention, (2, 2, 70, 64), (2, 2, 130, 64), (2, 2, 130, 64)),
+    "causal": (
+        lambda q, k, v: tg.scaled_dot_product_attention(
+            q.swapaxes(1, 2), k, v, is_causal=True, enable_gqa=True
+        ),
+        *((2, 100, 4, 32), (2, 2, 128, 32), (2, 2, 128, 32)),
+    ),
+    "linear": (lambda x, w, b: tg.linear(x, w, b[1:]), (5, 3, 33), (10, 33), (11,)),
+}
+
+
+@pytest.mark.parametrize("precision, tolerance", [("tf32", 3e-3), ("bfloat16", 3e-2)])
+@pytest.mark.parametrize("name", CASES)
+def test_the_libraries_agree_with_our_own_paths_and_with_themselves(
+    name, precision, tolerance, gpu, monkeypatch
+):
+    if cudnn.library() is None or blas.library() is None:
+        pytest.skip("needs nvidia-cudnn-frontend and nvmath-python")
+    f, *shapes = CASES[name]
+    inputs = [leaf(tg.randn(shape)) for shape in shapes]
+
+    def run():
+        tg.manual_seed(1)
+        with tg.Graph() as g, tg.autocast(precision):
+            y = f(*inputs)
+            weights = tg.randn(y.shape)
+            penalty = (g.grad(y, inputs[:1], weights, create_graph=True)[0] ** 2).sum()
+        return y, *g.grad(y, inputs, weights, retain_graph=True), *g.grad(penalty, inputs[1:2])
+
+    cudnn._local.plans.clear()
+    first, second = run(), run()
+    is_used = name != "linear" and (precision == "bfloat16" or name not in ("attention", "causal"))
+    assert None not in cudnn._local.plans.values() and bool(cudnn._local.plans) == is_used
+    for module in cudnn, blas:
+        monkeypatch.setattr(module, "library", lambda: None)
+    for got, again, own in zip(first, second, run(), strict=True):
+        assert_equal(got, again)
+        assert_close(got, own, tolerance)
