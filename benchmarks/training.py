@@ -38,7 +38,7 @@ class _Row:
             shows_memory=True,
         )
 
-    def _start(self, device: str, is_captured: bool) -> tuple[Any, tg.Tensor, tg.Tensor]:
+    def start(self, device: str, is_captured: bool = False) -> tuple[Any, tg.Tensor, tg.Tensor]:
         if is_captured and device == "cpu":
             raise Unavailable("it needs a GPU")
         tg.manual_seed(0)
@@ -52,7 +52,7 @@ class _Row:
         return self.make(tg.nn, tg).to(device), x, labels
 
     def _run_ours(self, device: str, is_captured: bool = False) -> Run:
-        model, x, labels = self._start(device, is_captured)
+        model, x, labels = self.start(device, is_captured)
         parameters, start = list(model.parameters()), model.state_dict() if is_captured else {}
         opt = tg.optim.Adam(parameters)
 
@@ -75,7 +75,7 @@ class _Row:
 
         torch.backends.cudnn.benchmark = True
         torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = True
-        ours, *data = self._start(device, is_captured)
+        ours, *data = self.start(device, is_captured)
         x, labels = (torch.from_dlpack(each).clone() for each in data)
         model = self.make(torch.nn, torch.nn.functional).to(device)
         if self.make is models.resnet18:
@@ -103,10 +103,10 @@ class _Row:
         return lambda: [timed(), *(p.grad for p in parameters[-2:])]
 
 
-_ROWS = [
+ROWS = [
     _Row(models.mlp, (128, 784), 10, "tf32", cpu_calls=200),
     _Row(models.cnn, (128, 1, 28, 28), 10, "tf32", cpu_calls=10),
     _Row(models.resnet18, (128, 3, 224, 224), 1000, "bfloat16"),
     _Row(models.gpt, (32, 256), 8192, "bfloat16"),
 ]
-WORKLOADS = [row.workload() for row in _ROWS]
+WORKLOADS = [row.workload() for row in ROWS]

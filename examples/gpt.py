@@ -38,6 +38,7 @@ SUPPORTED = {
 }
 HELD_OUT, MOST_HELD_OUT_WINDOWS = 0.1, 16
 
+Tokens = np.ndarray | tg.Tensor
 Cache = list[tg.Tensor]  # a block's keys and values so far, each (N, heads, T, width / heads); empty at first
 
 
@@ -81,7 +82,7 @@ class GPT(nn.Module):
         self.h = nn.ModuleList(Block(config) for _ in range(config["n_layer"]))
         self.ln_f = nn.LayerNorm(config["n_embd"], config["layer_norm_epsilon"])
 
-    def forward(self, tokens: np.ndarray, caches: list[Cache] | None = None) -> tg.Tensor:
+    def forward(self, tokens: Tokens, caches: list[Cache] | None = None) -> tg.Tensor:
         """The logits of what follows each token (N, T). With `caches`, which grow, only the last one's."""
         past = caches[0][0].shape[2] if caches and caches[0] else 0
         positions = tg.arange(past + tokens.shape[1])
@@ -147,7 +148,7 @@ def generate(model: GPT, prompt: list[int], top_p: float = 0, temperature: float
         yield unread[0]
 
 
-def loss_of(model: GPT, windows: np.ndarray) -> tg.Tensor:
+def loss_of(model: GPT, windows: Tokens) -> tg.Tensor:
     return tg.cross_entropy(model(windows[:, :-1]).flatten(0, 1), windows[:, 1:].ravel())
 
 
@@ -172,17 +173,24 @@ def train(model: GPT, tokens: np.ndarray, steps: int, batch: int, length: int, l
     matrices, rest = ([p for p in model.parameters() if p.ndim == ndim] for ndim in (2, 1))
     opt = optim.AdamW([{"params": matrices}, {"params": rest, "weight_decay": 0}], lr)
     schedule = optim.lr_scheduler.WarmupCosine(opt, steps // 10, steps, final_factor=0.1)
+
+    @tg.capture
+    def learn(windows: tg.Tensor) -> tuple[tg.Tensor, tg.Tensor]:
+        opt.zero_grad()
+        with tg.Graph() as g, tg.autocast("tf32"):
+            loss = loss_of(model, windows)
+        g.backward(loss)
+        norm = tg.clip_grad_norm_(model.parameters(), 1.0)
+        opt.step()
+        return loss, norm
+
     report("before")
     model.train()
     with contextlib.suppress(KeyboardInterrupt):  # Ctrl-C ends the training, and keeps what it learned
         for step in range(1, steps + 1):
-            with tg.Graph() as g:
-                loss = loss_of(model, windows[tg.randint(0, len(windows), batch).numpy()])
-            opt.zero_grad()
-            g.backward(loss)
-            if not tg.isfinite(tg.clip_grad_norm_(model.parameters(), 1.0)):
+            loss, norm = learn(windows[tg.randint(0, len(windows), batch).numpy()])
+            if not tg.isfinite(norm):
                 raise ValueError(f"the gradient is not finite at step {step}; try a lower --lr")
-            opt.step()
             schedule.step()
             if step == 1 or step % 10 == 0:
                 print(f"step {step} of {steps}: loss {loss:.3f}", flush=True)

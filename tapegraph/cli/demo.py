@@ -79,17 +79,22 @@ def _train(model: nn.Module, images: tg.Tensor, labels: np.typing.NDArray[np.int
     """Adam with a cosine schedule. Returns the last step's graph."""
     opt = optim.Adam(model.parameters(), lr=_RATE)
     batches = math.ceil(len(images) / _BATCH)
+
+    @tg.capture
+    def step(x: tg.Tensor, y: tg.Tensor) -> tuple[tg.Tensor, tg.Graph]:
+        x.name = "images"
+        opt.zero_grad()
+        with tg.Graph() as g, tg.autocast("tf32"):
+            loss = tg.cross_entropy(model(x), y)
+        g.backward(loss)
+        opt.step()
+        return loss, g
+
     with tqdm(total=epochs * batches, unit="step", mininterval=0.5) as progress:
         for epoch in range(epochs):
             for number, batch in enumerate(np.array_split(tg.randperm(len(images), "cpu").numpy(), batches)):
                 opt.lr = _RATE * (1 + math.cos(math.pi * (epoch + number / batches) / epochs)) / 2
-                x = images[batch]
-                x.name = "images"
-                with tg.Graph() as g:
-                    loss = tg.cross_entropy(model(x), labels[batch])
-                opt.zero_grad()
-                g.backward(loss)
-                opt.step()
+                loss, g = step(images[batch], labels[batch])
                 progress.update()
             progress.set_postfix(epoch=epoch + 1, loss=f"{loss.item():.3f}", refresh=False)
     return g

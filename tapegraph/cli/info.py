@@ -6,7 +6,7 @@ from importlib import metadata
 
 import tapegraph as tg
 from tapegraph.cli import datasets
-from tapegraph.kernels import devices
+from tapegraph.kernels import blas, cudnn, devices
 from tapegraph.viz import render
 
 
@@ -20,6 +20,14 @@ def report() -> str:
     if problem := devices.gpu_problem():
         rows.append(("cuda", f"not available: {problem}. With an NVIDIA GPU: {devices.INSTALL_CUDA}"))
     rows += [(f"cuda:{number}", _gpu(f"cuda:{number}")) for number in range(devices.gpu_count())]
+    for name, module, use in (
+        ("cuBLAS", blas, "tg.capture and tg.autocast"),
+        ("cuDNN", cudnn, "fast convolution"),
+    ):
+        if devices.gpu_count():
+            rows.append(
+                (name, "found" if module.library() else f"missing, for {use}: {devices.INSTALL_CUDA}")
+            )
     try:
         rows.append(("default device", devices.get_default_device()))
     except (ValueError, RuntimeError) as error:

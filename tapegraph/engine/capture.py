@@ -69,14 +69,18 @@ class _Call:
 
     def __init__(self, step: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> None:
         self._step, self._arguments = step, (args, kwargs)
-        given = leaves_of(self._arguments)
+        given = leaves_of(self._arguments) if args or kwargs else []
         on_device = [
             x._device if isinstance(x, Tensor) else devices.device_of(x) for x in given if _is_placed(x)
         ]
         self.device = on_device[0] if on_device else devices.get_default_device()
         self.inputs: list[Tensor] = []
         self._places: dict[int, int] = {}  # by id
-        self.key = self.device, local.state.precision, self._describe(self._arguments)
+        self.key = (
+            self.device,
+            local.state.precision,
+            self._describe(self._arguments) if args or kwargs else None,
+        )
 
     def _describe(self, value: Any) -> Hashable:
         if isinstance(value, Tensor) and value._kind == LEAF:  # its gradient is its own, so it is not copied

@@ -71,6 +71,7 @@ class Replay:
                 module.training = mode
         forget_values(run)
         self._written = _alive(run.written)
+        run.effects.append(writes.stamper(self._written))
         self._changed = [
             i for i, x in enumerate(self._inputs) if any(x._data is each for each in self._written)
         ]
@@ -127,8 +128,6 @@ class Replay:
                 self._lent.append(weakref.ref(leaf._grad))
         for module, mode in self._modes:
             module.training = mode
-        for array in self._written:
-            writes.stamp(array)
         for i in self._changed:
             inputs[i].assign(self._inputs[i])
         for effect in run.effects:

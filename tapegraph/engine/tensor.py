@@ -37,6 +37,8 @@ class Tensor(ArrayMethods):
     def __init__(self, data: Array) -> None:
         if type(data) is np.ndarray:
             self._device = CPU
+        elif type(data) is devices.gpu_array:
+            self._device = devices.gpu_names[data.data.device_id]
         elif isinstance(data, np.generic | np.ndarray):
             data, self._device = np.asarray(data), CPU
         elif devices.is_array(data):

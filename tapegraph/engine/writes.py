@@ -6,6 +6,7 @@ searched only when the clock has moved.
 
 import itertools
 import weakref
+from collections.abc import Callable
 
 from tapegraph.engine.closures import held_by
 from tapegraph.kernels import devices, recording
@@ -22,6 +23,18 @@ def stamp(array: Array) -> None:
     set_stamp(array, clock)
     if (step := recording.local.step) is not None:
         step.written.append(weakref.ref(devices.owner_of(array)))
+
+
+def stamper(arrays: list[Array]) -> Callable[[], None]:
+    """A function that stamps them all, for memory that has been stamped before and that the caller keeps."""
+    owners = [id(devices.owner_of(array)) for array in arrays]
+
+    def stamp_all() -> None:
+        global clock
+        clock = next(_ticks)
+        _stamps.update(dict.fromkeys(owners, clock))
+
+    return stamp_all
 
 
 def stamp_of(array: Array) -> int:

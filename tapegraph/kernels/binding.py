@@ -5,7 +5,7 @@ import math
 import numbers
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -26,6 +26,13 @@ class Struct:
     def __init__(self, dtype: DType, *fields: Any) -> None:
         # As plain bytes, because CuPy would describe every field again at each launch.
         self.array = np.array([fields], dtype).view(f"V{dtype.itemsize}")
+
+    @classmethod
+    def of_bytes(cls, packed: bytes) -> Self:
+        """Quicker, for one that is made at every launch."""
+        self = cls.__new__(cls)
+        self.array = np.frombuffer(packed, f"V{len(packed)}")
+        return self
 
 
 class CType(str):

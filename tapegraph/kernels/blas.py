@@ -30,7 +30,7 @@ class _Matrices(NamedTuple):
 
 def matmul(a: Array, b: Array, tf32: bool = False) -> Array:
     """`a @ b`, of one dtype. 16-bit floats sum in float32. `tf32` lets a GPU round float32 to 11 bits."""
-    if type(a) is np.ndarray or a.dtype not in _DATA_TYPES or library() is None:
+    if type(a) is np.ndarray or a.dtype not in _DATA_TYPES or _is_missing():
         return cast(widen(a) @ widen(b), a.dtype)
     if a.ndim == 1 or b.ndim == 1:
         y = matmul(a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b, tf32)
@@ -58,7 +58,7 @@ def matmul(a: Array, b: Array, tf32: bool = False) -> Array:
 
 def affine(x: Array, weight: Array, bias: Array | None, tf32: bool = False) -> Array:
     """`x @ weight.T + bias`, for matrices. On a GPU the product adds the bias as it stores its result."""
-    if type(x) is np.ndarray or library() is None:
+    if type(x) is np.ndarray or _is_missing():
         y = widen(x) @ widen(weight).T
         if bias is not None:
             y += widen(bias)
@@ -107,6 +107,14 @@ class _BiasedProduct:
             self._lt.matmul_desc_destroy(self._product)
             for layout in self._layouts:
                 self._lt.matrix_layout_destroy(layout)
+
+
+def _is_missing() -> bool:
+    if library() is None and recording.capturing():
+        raise RuntimeError(
+            f"a matrix product can be captured only with nvmath-python: {devices.INSTALL_CUDA}"
+        )
+    return library() is None
 
 
 @functools.cache

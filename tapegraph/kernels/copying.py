@@ -69,12 +69,16 @@ def concatenate(arrays: list[Array], axis: int) -> Array:
     lengths, order = (*shape[:axis], edges[-1], *shape[axis + 1 :]), list(range(len(shape)))
     if min(strides) > 0:  # it lies in memory as the first does
         order.sort(key=lambda each: -strides[each])
-    joined = xp.empty([lengths[each] for each in order], arrays[0].dtype).transpose(
-        np.argsort(order).tolist()
-    )
+    joined = xp.empty([lengths[each] for each in order], arrays[0].dtype).transpose(inverse(tuple(order)))
     for each, start, stop in zip(arrays, edges, edges[1:], strict=False):
         joined[(*[slice(None)] * axis, slice(start, stop))] = each
     return joined
+
+
+@functools.cache
+def inverse(order: Shape) -> Shape:
+    """The transposition that undoes `order`."""
+    return tuple(sorted(range(len(order)), key=order.__getitem__))
 
 
 def _merged_axes(shape: Shape, strides: Shape, itemsize: int) -> list[_Axis]:

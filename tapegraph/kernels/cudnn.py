@@ -64,7 +64,10 @@ def convolution(face: str, a: Array, b: Array, shape: Shape, window: Layout, tf3
     last = (0, *range(2, a.ndim), 1)
     is_last = a.itemsize == 2 or (not a.flags.c_contiguous and a.transpose(last).flags.c_contiguous)
     order = last if is_last else tuple(range(a.ndim))
-    inputs = [copying.packed(x.transpose(order)).transpose(_inverse(order)) for x in (a, b)]
+    back = copying.inverse(order)
+    inputs = [
+        copying.packed(x.transpose(order)).transpose(back) if is_last else copying.packed(x) for x in (a, b)
+    ]
     results = _run(_convolve, (face, window), inputs, [_Spec(shape, order, a.dtype)], [order] * 2)
     return results and results[0]
 
@@ -107,10 +110,6 @@ def _by_rows(x: Array) -> Array:
         step > 0 and step % WIDEST_ACCESS == 0 for step in x.strides[:-1]
     )
     return x if fits else copying.copy(x)
-
-
-def _inverse(order: Shape) -> list[int]:
-    return sorted(range(len(order)), key=order.__getitem__)
 
 
 def _convolve(graph: Any, face: str, window: Layout, a: Any, b: Any) -> Sequence[Any]:
@@ -157,7 +156,9 @@ def _run(
     if step := recording.capturing():
         step.kept[id(plan)] = plan
     results = [
-        xp.ndarray([each.shape[axis] for axis in each.order], each.dtype).transpose(_inverse(each.order))
+        xp.ndarray([each.shape[axis] for axis in each.order], each.dtype).transpose(
+            copying.inverse(each.order)
+        )
         for each in outputs
     ]
     workspace = xp.ndarray(plan.workspace, np.uint8)

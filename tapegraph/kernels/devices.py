@@ -21,7 +21,12 @@ INSTALL_CUDA = 'pip install "tapegraph[cuda13]", or "tapegraph[cuda12]" for a CU
 
 _ON_HOST = (np.ndarray, np.generic)
 _NOT_ON_A_GPU = (np.ndarray, Symbol)
+_NO_CHANGE = contextlib.nullcontext()
 _chosen_default: str | None = None
+
+# CuPy's array type and the devices' names, once they have been counted. They spare every op some lookups.
+gpu_array: type | None = None
+gpu_names: list[str] = []
 
 # Checks that a GPU is running on its own, by device. The next read by the host collects them.
 pending_checks: dict[str, Callable[[], None]] = {}
@@ -43,7 +48,12 @@ def gpu_problem() -> str | None:
 
 @functools.cache
 def gpu_count() -> int:
-    return 0 if gpu_problem() else int(sys.modules["cupy"].cuda.runtime.getDeviceCount())
+    global gpu_array
+    if gpu_problem():
+        return 0
+    count = int(sys.modules["cupy"].cuda.runtime.getDeviceCount())
+    gpu_names[:], gpu_array = [f"cuda:{number}" for number in range(count)], sys.modules["cupy"].ndarray
+    return count
 
 
 @functools.cache
@@ -60,7 +70,7 @@ def resolve(device: str | None) -> str:
         return get_default_device()
     if not isinstance(device, str):
         raise TypeError(f"expected a device name ('cpu', 'cuda' or 'cuda:N'), got {device!r}")
-    if device == CPU or device is symbols.DEVICE:
+    if device == CPU or device is symbols.DEVICE or device in gpu_names:
         return CPU if device == CPU else device
     match = re.fullmatch(r"cuda(?::([0-9]+))?", device)
     if match is None:
@@ -86,7 +96,7 @@ def get_default_device() -> str:
             return resolve(named)
         except (ValueError, RuntimeError) as error:
             raise type(error)(f"TAPEGRAPH_DEVICE: {error}") from None
-    return CPU if gpu_problem() else resolve("cuda")
+    return CPU if not gpu_count() else gpu_names[0] if len(gpu_names) == 1 else resolve("cuda")
 
 
 def set_default_device(device: str | None) -> None:
@@ -96,6 +106,8 @@ def set_default_device(device: str | None) -> None:
 
 
 def is_gpu_array(value: object) -> bool:
+    if type(value) is gpu_array:
+        return True
     cupy = sys.modules.get("cupy")
     return cupy is not None and isinstance(value, cupy.ndarray)
 
@@ -105,6 +117,8 @@ def is_array(value: object) -> bool:
 
 
 def device_of(array: Array) -> str:
+    if type(array) is gpu_array:
+        return gpu_names[array.data.device_id]
     if isinstance(array, _ON_HOST):
         return CPU
     return symbols.DEVICE if type(array) is Symbol else f"cuda:{array.data.device_id}"
@@ -121,13 +135,13 @@ def xp_on(device: str) -> Any:
 
 def is_current(device: str) -> bool:
     """Whether new arrays and launches go to `device` without `use`."""
-    return device == CPU or device is symbols.DEVICE or gpu_count() == 1 or device == resolve("cuda")
+    return len(gpu_names) == 1 or device == CPU or device is symbols.DEVICE or device == resolve("cuda")
 
 
 def use(device: str) -> contextlib.AbstractContextManager[Any]:
     """A context in which new arrays and launches go to `device`."""
     if is_current(device):
-        return contextlib.nullcontext()
+        return _NO_CHANGE
     context: contextlib.AbstractContextManager[Any] = xp_on(device).cuda.Device(int(device[5:]))
     return context
 
@@ -182,6 +196,10 @@ def write(target: Array, values: Array) -> None:
 
 
 def require_writable(array: Array) -> None:
-    repeats = array.size and any(s == 0 and n > 1 for s, n in zip(array.strides, array.shape, strict=True))
+    repeats = (
+        0 in array.strides
+        and array.size
+        and any(s == 0 and n > 1 for s, n in zip(array.strides, array.shape, strict=True))
+    )
     if repeats or not getattr(array.flags, "writeable", True):
         raise ValueError("cannot write to a read-only or broadcast array; write to a copy")

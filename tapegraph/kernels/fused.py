@@ -28,6 +28,7 @@ class _Plan(NamedTuple):
     kernel: Kernel
     arguments: tuple[Any, ...]
     options: dict[str, Any]
+    launches: dict[object, Callable[..., Any]]  # by device
     is_last: bool = True
 
 
@@ -45,7 +46,7 @@ def run(program: Program, operands: list[Any], shape: Shape, like: Array) -> Seq
     plan = _mapping(program, found, shape)
     if plan.walk.across and math.prod(shape) >= _LARGE:
         return run(program, _aligned(operands, plan.walk, shape), shape, like)
-    return _launch(plan, operands)
+    return _launch(plan, operands, like)
 
 
 def reduce(
@@ -64,7 +65,7 @@ def reduce(
     plan = _reducing(program, _layouts(operands), shape, axes, how, float(divisor), tuple(kinds))
     if plan.walk.across and math.prod(shape) >= _LARGE:
         return reduce(program, _aligned(operands, plan.walk, shape), shape, axes, how, divisor, kinds)
-    parts = _launch(plan, operands)
+    parts = _launch(plan, operands, next(x for x in operands if hasattr(x, "shape")))
     if plan.is_last:
         return parts
     return reduce(
@@ -131,35 +132,33 @@ def _layouts(operands: list[Any]) -> tuple[Layout, ...]:
 def _aligned(operands: list[Any], walk: Walk, shape: Shape) -> list[Any]:
     """A tiled copy is far faster than reading an operand across its rows."""
     return [
-        copying.copy(x.reshape(shape).transpose(walk.order)).transpose(_inverse(walk.order))
+        copying.copy(x.reshape(shape).transpose(walk.order)).transpose(copying.inverse(walk.order))
         if i in walk.across
         else x
         for i, x in enumerate(operands)
     ]
 
 
-@functools.cache
-def _inverse(order: Shape) -> Shape:
-    return tuple(sorted(range(len(order)), key=order.__getitem__))
-
-
-def _launch(plan: _Plan, operands: list[Any]) -> Sequence[Array]:
+def _launch(plan: _Plan, operands: list[Any], like: Array) -> Sequence[Array]:
     walk = plan.walk
     if any(walk.spans):
         operands = [
             copying.memory_of(x, *span) if span else x for x, span in zip(operands, walk.spans, strict=True)
         ]
-    results = plan.kernel(*operands, walk.struct, *plan.arguments, **plan.options)
+    device = devices.device_of(like)
+    if device not in plan.launches:
+        plan.launches[device] = plan.kernel._prepared(*operands, walk.struct, *plan.arguments, **plan.options)
+    with devices.use(device):
+        results = plan.launches[device](*operands, walk.struct, *plan.arguments)
     results = results if type(results) is tuple else (results,)
-    back = _inverse(walk.order)
-    return results if back == _inverse(tuple(range(len(back)))) else [y.transpose(back) for y in results]
+    return results if walk.back is None else [y.transpose(walk.back) for y in results]
 
 
 @functools.lru_cache(maxsize=2048)
 def _mapping(program: Program, found: tuple[Layout, ...], shape: Shape) -> _Plan:
     walk = layouts.walk(found, program.input_dtypes, program.dtypes, shape, ())
     options = {"shape": tuple([shape[axis] for axis in walk.order]), "size": math.prod(shape) // walk.width}
-    return _Plan(walk, fused_source.mapping(program, walk), (), options)
+    return _Plan(walk, fused_source.mapping(program, walk), (), options, {})
 
 
 @functools.lru_cache(maxsize=2048)
@@ -204,7 +203,7 @@ def _reducing(
     kernel = fused_source.reducing(
         program, walk, form, list(kinds if is_last else map(dtypes.accumulator, program.dtypes))
     )
-    return _Plan(walk, kernel, (outer, rows, inner, parts, divisor if is_last else 1.0), options, is_last)
+    return _Plan(walk, kernel, (outer, rows, inner, parts, divisor if is_last else 1.0), options, {}, is_last)
 
 
 def _power_of_two(least: int) -> int:

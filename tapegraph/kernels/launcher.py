@@ -95,6 +95,16 @@ class Kernel:
                 self._launch(like, bound, values)
         return bound.results(values)
 
+    def _prepared(self, *args: Any, shape: Shape, size: int, block: int = 256) -> Callable[..., Any]:
+        """Launches like this one on the current device, of which nothing is checked again."""
+        bound = Binding(self._signature, args, (), shape, size, block, {})
+
+        def launch(*given: Any) -> Any:
+            self._launch(given[bound.first_array], bound, values := bound.fill(given))
+            return bound.results(values)
+
+        return launch
+
     def _bind(
         self, given: Sequence[Any], count: int, shape: Any, size: Any, block: int, template: Any
     ) -> Binding:

@@ -10,6 +10,7 @@ import numpy as np
 from tapegraph.kernels import dtypes
 from tapegraph.kernels.binding import Struct
 from tapegraph.kernels.common import DIVIDER, WIDEST_ACCESS, divider
+from tapegraph.kernels.copying import inverse
 from tapegraph.kernels.devices import Array, Shape
 from tapegraph.kernels.dtypes import DType
 
@@ -21,6 +22,7 @@ Layout = tuple[Shape, Shape, int] | None  # an array's shape, strides and misali
 
 class Walk(NamedTuple):
     order: Shape  # the axes from outermost to innermost, as the first whole operand has them in memory
+    back: Shape | None  # its inverse, unless that changes nothing
     width: int  # how many neighbours a thread owns
     modes: tuple[str, ...]
     spans: list[tuple[int, int] | None]  # for `copying.memory_of`, of each operand that is not row-major
@@ -64,7 +66,16 @@ def walk(
     ]
     dividers = list(map(divider, [lengths[0] // width, *lengths[1:axes]]))
     struct = Struct(np.dtype(fields), dividers, merged[:, :axes], origins)
-    return Walk(order, width, tuple(modes), spans, across, axes, struct)
+    return Walk(
+        order,
+        None if list(order) == sorted(order) else inverse(order),
+        width,
+        tuple(modes),
+        spans,
+        across,
+        axes,
+        struct,
+    )
 
 
 def _merged(strides: Array, shape: Shape, reduced: Shape) -> tuple[Shape, list[int], Array]:

@@ -3,6 +3,8 @@
 A rule's settings begin with the gradient's sign, the weight decay that is added to it, and the rate.
 """
 
+import array
+import struct
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -19,8 +21,7 @@ from tapegraph.kernels.launcher import Kernel
 SGD, ADAM, RMSPROP = range(3)
 
 _MOST_TENSORS, _MOST_STATES, _SETTINGS, _BLOCK, _IN_FLIGHT = 64, 3, 8, 256, 4
-_TENSORS = np.dtype([("each", "u8", (_MOST_TENSORS, 3 + _MOST_STATES)), ("first_block", "i8", _MOST_TENSORS)])
-_FIXED = np.dtype([("values", "f8", _SETTINGS)])
+_NEVER = struct.pack("q", 2**62)  # as a first block
 _CACHED_ELEMENTS = 2**16
 
 
@@ -41,26 +42,23 @@ def update(rule: int, jobs: list[Job], advance: recording.Fill) -> None:
         for job in jobs:
             _update_on_host(rule, job, settings)
         return
-    fixed, none = Struct(_FIXED, settings), devices.xp_of(jobs[0].weight).empty(0, jobs[0].weight.dtype)
+    fixed, none = (
+        Struct.of_bytes(struct.pack(f"{_SETTINGS}d", *settings)),
+        devices.xp_of(jobs[0].weight).empty(0, jobs[0].weight.dtype),
+    )
     for start in range(0, len(jobs), _MOST_TENSORS):
         given = jobs[start : start + _MOST_TENSORS]
         packed = [(copying.packed(job.weight), copying.packed(job.gradient), *job.states) for job in given]
-        each, first_block = np.zeros(_TENSORS["each"].shape, np.uint64), np.full(_MOST_TENSORS + 1, 2**62)
-        each[: len(given), : len(packed[0])] = [
-            [0 if x is None else address(x) for x in row] for row in packed
-        ]
-        each[: len(given), -1] = counts = [job.weight.size for job in given]
-        first_block[: len(given) + 1] = np.cumsum([0, *(-(-n // (_BLOCK * _IN_FLIGHT)) for n in counts)])
-        size = int(first_block[len(given)]) * _BLOCK
-        _UPDATE(
-            Struct(_TENSORS, each, first_block[:-1]),
-            fixed,
-            live,
-            out=none,
-            size=size,
-            block=_BLOCK,
-            Rule=rule,
+        table, blocks = array.array("Q"), array.array("Q", [0])
+        for row in packed:
+            table.extend([0 if x is None else address(x) for x in row])
+            table.extend([0] * (2 + _MOST_STATES - len(row)) + [row[0].size])
+            blocks.append(blocks[-1] - (-row[0].size // (_BLOCK * _IN_FLIGHT)))
+        size, spare = blocks.pop() * _BLOCK, _MOST_TENSORS - len(given)
+        tensors = Struct.of_bytes(
+            table.tobytes() + bytes(8 * (3 + _MOST_STATES) * spare) + blocks.tobytes() + _NEVER * spare
         )
+        _UPDATE(tensors, fixed, live, out=none, size=size, block=_BLOCK, Rule=rule)
         for job, (weight, *_) in zip(given, packed, strict=True):
             if weight is not job.weight:
                 job.weight[...] = weight

@@ -133,6 +133,8 @@ def like(x: Tensor, operand: Operand | None) -> Any:
 
 def tensors(*operands: Operand) -> list[Tensor]:
     """Tensors as they are, and the other operands as constants of the promoted dtype."""
+    if len(operands) == 2 and isinstance(a := operands[0], Tensor) and isinstance(b := operands[1], Tensor):
+        return [a, as_tensor(b, a._device)]
     device = device_among(operands)
     operands = tuple(as_tensor(x, device) if devices.is_array(x) else x for x in operands)
     if all(isinstance(x, Tensor) for x in operands):

@@ -1,6 +1,7 @@
 """What every optimizer shares: parameter groups, state, and the step."""
 
 import functools
+import operator
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -147,9 +148,8 @@ class Optimizer:
         for p in parameters:
             writes.stamp(p._data)
         if step is not None:
-            step.guards.append(
-                functools.partial(self._is_in_step, parameters, [dict(each) for each in states])
-            )
+            step.guards.append(functools.partial(self._is_in_step, parameters, list(map(dict, states))))
+            step.guards.append(lambda: all(map(operator.is_, map(self.state.get, parameters), states)))
 
     def _steps_taken(self, p: Tensor) -> int:
         """Without a count, whether any."""
@@ -163,12 +163,14 @@ class Optimizer:
     def _is_in_step(self, parameters: list[Tensor], before: list[dict[str, Any]]) -> bool:
         """Whether they have the state tensors that they had, and one count of steps."""
         states = [self.state.get(p, {}) for p in parameters]
-        return len({state.get("step") for state in states}) == 1 and all(
-            state.get(name) is x
-            for state, old in zip(states, before, strict=True)
-            for name, x in old.items()
-            if name != "step"
-        )
+        count = states[0].get("step")
+        for state, old in zip(states, before, strict=True):
+            if state.get("step") != count:
+                return False
+            for name, x in old.items():
+                if state.get(name) is not x and name != "step":
+                    return False
+        return True
 
     def state_dict(self) -> dict[str, Any]:
         """A snapshot of the state and the settings, laid out as PyTorch's."""
