@@ -29,7 +29,7 @@ def narrowest_signed(length: int) -> DType:
 
 
 def address(array: Array) -> int:
-    return array.ctypes.data if type(array) is np.ndarray else array.data.ptr  # type: ignore[no-any-return]
+    return array.ctypes.data if type(array) is np.ndarray else array.data.ptr
 
 
 def threads_for(items: int, many: int = 1) -> int:

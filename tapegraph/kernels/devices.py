@@ -25,7 +25,7 @@ _NO_CHANGE = contextlib.nullcontext()
 _chosen_default: str | None = None
 
 # CuPy's array type and the devices' names, once they have been counted. They spare every op some lookups.
-gpu_array: type | None = None
+gpu_array: Any = None
 gpu_names: list[str] = []
 
 # Checks that a GPU is running on its own, by device. The next read by the host collects them.

@@ -7,7 +7,7 @@ import array
 import struct
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -48,7 +48,9 @@ def update(rule: int, jobs: list[Job], advance: recording.Fill) -> None:
     )
     for start in range(0, len(jobs), _MOST_TENSORS):
         given = jobs[start : start + _MOST_TENSORS]
-        packed = [(copying.packed(job.weight), copying.packed(job.gradient), *job.states) for job in given]
+        packed: list[Any] = [
+            (copying.packed(job.weight), copying.packed(job.gradient), *job.states) for job in given
+        ]
         table, blocks = array.array("Q"), array.array("Q", [0])
         for row in packed:
             table.extend([0 if x is None else address(x) for x in row])
