@@ -118,7 +118,7 @@ def is_array(value: object) -> bool:
 
 def device_of(array: Array) -> str:
     if type(array) is gpu_array:
-        return gpu_names[array.data.device_id]
+        return gpu_names[int(array.data.device_id)]
     if isinstance(array, _ON_HOST):
         return CPU
     return symbols.DEVICE if type(array) is Symbol else f"cuda:{array.data.device_id}"

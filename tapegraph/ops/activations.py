@@ -29,10 +29,11 @@ _GELU_CUBIC = 0.044715 * _GELU_LINEAR
 def relu(x: Operand) -> Result:
     """`maximum(x, 0)`, but with gradient 0 at 0."""
     y = apply("maximum", x, 0)
-    return y, lambda gy: _relu_backward(gy, y)
+    return y, lambda gy: _relu_backward(y, gy)
 
 
-_relu_backward = fusing(lambda gy, y: keep(gy, y != 0), "relu_backward")
+# With `y` first, the gradient lies in memory as that does.
+_relu_backward = fusing(lambda y, gy: keep(gy, y != 0), "relu_backward")
 _curves: dict[CodeType, tuple[_Function, _Function]] = {}
 
 
@@ -47,11 +48,11 @@ def _curve(x: Operand, value: _Function, slope: _Function, *numbers: float) -> R
         _curves[value.__code__] = (
             fusing(lambda x, *numbers: narrow(value(wide(x), *numbers), x.dtype), "activation"),
             fusing(
-                lambda gy, x, *numbers: narrow(gy * slope(wide(x), *numbers), x.dtype), "activation_backward"
+                lambda x, gy, *numbers: narrow(gy * slope(wide(x), *numbers), x.dtype), "activation_backward"
             ),
         )
     forward, backward = _curves[value.__code__]
-    return forward(x, *numbers), lambda gy: backward(gy, x, *numbers)
+    return forward(x, *numbers), lambda gy: backward(x, gy, *numbers)
 
 
 def _leak(x: Tensor, passes: Tensor, slope: Operand) -> Tensor:
