@@ -153,13 +153,18 @@ def test_results_gradients_and_other_memory_are_left_alone():
         assert_close([each[-1].item() for each in found], [10, 20, 30, 40, 50])
 
 
-def test_it_follows_what_changes_between_calls():
+@pytest.mark.parametrize("calls", [1, 3])
+def test_it_follows_what_changes_between_calls(calls):
     def experiment(wrap):
         model, x = nn.Sequential(nn.Linear(2, 2), nn.Tanh(), nn.Linear(2, 1)), tg.randn(4, 2)
         opt, losses = optim.Adam(model.parameters(), 0.1), []
         plain = trainer(opt, lambda scale: model(x.astype(model[0].weight.dtype)).mean() * scale)
         step, saved = wrap(plain), {}
+        model[0].requires_grad_(False)
         for change in (
+            lambda: (model[0].requires_grad_(True), model[2].requires_grad_(False)),
+            lambda: None,
+            lambda: model.requires_grad_(True),
             lambda: saved.update(model=model.state_dict(), opt=opt.state_dict()),
             lambda: x.assign(x * 2),
             lambda: model[0].requires_grad_(False),
@@ -172,11 +177,49 @@ def test_it_follows_what_changes_between_calls():
             lambda: model.to("float64"),
             lambda: None,
         ):
-            losses += [step(scale) for scale in (1.0, 2.0) * 3]
+            losses += [step(scale) for scale in (1.0, 2.0) * calls]
             change()
         return [*losses, *model.parameters()]
 
     assert_same(experiment)
+
+
+def test_it_follows_tensors_that_no_op_is_given():
+    def experiment(wrap):
+        norm, w, x = nn.BatchNorm1d(2).eval(), leaf(tg.randn(2, 2)), tg.randn(3, 2)
+        step, results = wrap(lambda x: norm(x) @ w.detach()), []
+        for change in (
+            lambda: setattr(norm, "running_mean", tg.ones(2)),
+            lambda: setattr(w, "data", w.data * 2),
+            int,
+        ):
+            results += [step(x) for _ in range(3)]
+            change()
+            results += [tg.full(2, 7.0) for _ in range(9)]  # which would take over freed memory
+        return results
+
+    assert_same(experiment)
+
+
+def test_steps_that_freeze_each_others_models(device):
+    runs = []
+
+    def experiment(wrap):
+        pair, x = [nn.Linear(2, 2) for _ in range(2)], tg.randn(3, 2)
+        plain = [trainer(optim.Adam(each.parameters()), lambda: pair[0](pair[1](x)).sum()) for each in pair]
+
+        @wrap
+        def step(turn):
+            runs.append(wrap)
+            pair[turn].requires_grad_(True), pair[1 - turn].requires_grad_(False)
+            return plain[turn]()
+
+        losses = [step(turn) for turn in (0, 1) * 8]
+        assert [each.weight.requires_grad for each in pair] == [False, True]
+        return losses
+
+    assert_same(experiment)
+    assert runs.count(tg.capture) == (16 if device == "cpu" else 5)
 
 
 def test_arguments_that_are_written_shared_or_leaves():
@@ -253,12 +296,12 @@ def test_a_failed_recording_names_the_line_and_changes_nothing(waits, gpu):
         return [each.tolist() for each in tensors], opt.state_dict()["state"][0]["step"], tg.get_rng_state()
 
     step = tg.capture(lambda: (plain(), waits(x * 2)))
-    step()
-    before = state()
     for _ in range(2):
+        step()
+        before = state()
         with pytest.raises(RuntimeError, match=r"cannot record the work at .*test_capture.py:\d+\n.*waits"):
             step()
-    assert state() == before
+        assert state() == before
     again = tg.capture(plain)
     assert all(np.isfinite(each().item()) for each in (plain, again, again, again))
 

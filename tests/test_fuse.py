@@ -147,6 +147,8 @@ def test_backward_uses_the_numbers_that_forward_closed_over(device):
     [
         (lambda x, outside: x * outside, "closes over"),
         (lambda x, outside: outside, "closes over"),
+        (lambda x, outside: x * outside.numpy()[0], "closes over"),
+        (lambda x, outside: x * np.array(2.0), "closes over"),
         (lambda x, outside: x * np.ones(2), "closes over"),
         (lambda x, outside: x if x > 0 else -x, "branch"),
         (lambda x, outside: x * float(x.detach().max()), "elementwise"),
@@ -166,3 +168,33 @@ def test_what_cannot_be_fused_raises(f, words, device):
         tg.fuse(lambda x: f(x, outside))(leaf([3, 4]))
     with pytest.raises(TypeError, match="branch"):
         tg.fuse(lambda x, n: x if n > 0 else -x)(outside, 1)
+
+
+@pytest.mark.parametrize(
+    "f, dtype, calls",
+    [
+        (lambda x, n: x > n, "uint8", [(-1,), (1,), (300,)]),
+        (lambda x, n: x / 10**n + x * 2**-n, "float32", [(0,), (3,), (20,), (1,)]),
+        (lambda x, a, b: x * ((a > 0) + (b > 0)) * (a > 0), "float16", [(1.0, 2.0), (1.0, -2.0)]),
+        (lambda x, a, b: tg.where(x > 1, a, b), "int8", [(0.1, 0.2)]),
+        (lambda x, a: tg.ones_like(x) * a + x.astype("float32") - tg.sqrt(a * a), "float64", [(0.5,)]),
+        (lambda x, pair: x * pair[0], "int32", [((1,),), ((1.0,),)]),
+    ],
+)
+def test_numbers_behave_as_pythons(f, dtype, calls, backend):
+    fused, x = tg.fuse(f), tg.tensor([1, 100], dtype)
+    for numbers in calls:
+        got, expected = fused(x, *numbers), f(x, *numbers)
+        assert got.dtype == expected.dtype
+        assert_close(got, expected)
+
+
+def test_a_broadcast_16_bit_gradient_is_rounded_after_its_sum(device):
+    f, a = tg.fuse(lambda a, b: a * b), leaf([1], "float16")
+    assert_close(value_and_gradients(lambda a: f(a, tg.full(10**5, 1e-8)), a)[1], [1e-3], 1e-2)
+
+
+def test_it_follows_a_modules_mode(device):
+    module = tg.nn.Identity()
+    f = tg.fuse(lambda x: x * (2 if module.training else 3))
+    assert [(module.train(mode), f(tg.ones(())).item())[1] for mode in (True, False, True)] == [2, 3, 2]

@@ -121,3 +121,9 @@ def test_clipping_survives_squares_that_overflow(dtype, size):
     with pytest.warns(UserWarning, match="nothing is clipped") as caught:
         tg.clip_grad_value_(iter([]), 1)
     assert caught[0].filename == __file__
+
+
+def test_rmsprop_survives_a_square_that_overflows():
+    p = leaf([0])
+    with np.errstate(over="ignore"):
+        assert tg.isfinite(steps(optim.RMSprop([p]), p, [1e21, 1, 1]))

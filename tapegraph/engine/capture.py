@@ -47,8 +47,8 @@ def capture(step: Callable[P, R]) -> Callable[..., R]:
             found = _take(replays, call.key, Replay.fits)
             if found is None and (rehearsal := _take(rehearsals, call.key, still_holds)) is not None:
                 del replays[_MOST_REPLAYS - 1 :]
-                found = Replay(call, call.inputs, rehearsal)
                 del rehearsals[0]
+                found = Replay(call, call.inputs, rehearsal)
                 replays.insert(0, (call.key, found))
             if found is not None:
                 return map_leaves(_copied, found(call.inputs))
@@ -57,7 +57,7 @@ def capture(step: Callable[P, R]) -> Callable[..., R]:
                 results = call(call.inputs)
             if _is_replayable(run, call.inputs):
                 forget_values(run)
-                run.tensors.clear()
+                run.used.clear()
                 rehearsals[:] = [(call.key, run), *rehearsals[: _MOST_REHEARSALS - 1]]
             return map_leaves(_copied, results)
 

@@ -1,5 +1,6 @@
 """Turning arrays, lists and numbers into tensors."""
 
+import weakref
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from tapegraph.engine.errors import named
 from tapegraph.engine.state import local
 from tapegraph.engine.tensor import Operand, Tensor
-from tapegraph.kernels import devices, dtypes, symbols
+from tapegraph.kernels import devices, dtypes, recording, symbols
 from tapegraph.kernels.devices import CPU, Array
 from tapegraph.kernels.dtypes import DTypeLike
 
@@ -30,6 +31,10 @@ def tensor(
     device = devices.resolve(device)
     array: Array = data._untracked("making a new tensor", _NEW_LEAF) if isinstance(data, Tensor) else data
     dtype = None if dtype is None else dtypes.resolve(dtype)
+    if device is symbols.DEVICE and isinstance(array, np.ndarray):
+        raise TypeError(symbols.CLOSES_OVER)
+    if recording.local.step is not None and devices.is_gpu_array(array):
+        recording.local.step.used.append(weakref.ref(devices.owner_of(array)))
     if not devices.is_array(array):
         array = _from_python(array, dtype)
     own = checked_dtype(array)

@@ -17,6 +17,9 @@ from tapegraph.kernels.recording import Recording
 
 def still_holds(run: Recording) -> bool:
     """Whether all that the run depended on is as it was then."""
+    for tensor, array, kind in run.tensors.values():
+        if (x := tensor()) is not None and (x._data is not array() or x._kind != kind):
+            return False
     return (
         all(module.training == mode for module, mode in run.modes.values())
         and all(
@@ -64,7 +67,10 @@ class Replay:
             self._modes = [
                 (module, module.training) for module, mode in run.modes.values() if module.training != mode
             ]
+            self._kinds = [(x, x._kind) for x, kind in _kinds(run) if x._kind != kind]
         finally:
+            for x, kind in _kinds(run):
+                x._kind = kind
             for leaf, first in [*((leaf, first) for leaf, first, _ in run.gradients.values()), *before]:
                 leaf._grad = first
             for module, mode in run.modes.values():
@@ -75,9 +81,13 @@ class Replay:
         self._changed = [
             i for i, x in enumerate(self._inputs) if any(x._data is each for each in self._written)
         ]
-        self._tensors = [(x, x._data, x._kind) for x in run.tensors.values()]
+        # One that has been dropped, such as a buffer, has been replaced by another.
+        own = {id(array) for _, array in self._entering}
+        self._outside = [
+            x for x, array, _ in run.tensors.values() if x() is not None and id(array()) not in own
+        ]
         self._lent: list[weakref.ref[Tensor]] = []  # the gradients that the last replay left
-        run.kept["used"] = _alive(run.used)
+        run.kept["used"], run.used = _alive(run.used), []
 
     def _record(self, call: Callable[[], Any], xp: Any) -> Any:
         run, self._pool = self.run, xp.cuda.MemoryPool()
@@ -98,9 +108,7 @@ class Replay:
         return results
 
     def fits(self) -> bool:
-        return still_holds(self.run) and all(
-            x._data is array and x._kind == kind for x, array, kind in self._tensors
-        )
+        return still_holds(self.run) and all(each() is not None for each in self._outside)
 
     def __call__(self, inputs: list[Tensor]) -> Any:
         """The results are in the graph's memory, until the next replay."""
@@ -126,6 +134,8 @@ class Replay:
             if array is not None:
                 leaf._grad = Tensor(array)
                 self._lent.append(weakref.ref(leaf._grad))
+        for x, kind in self._kinds:
+            x._kind = kind
         for module, mode in self._modes:
             module.training = mode
         for i in self._changed:
@@ -133,6 +143,10 @@ class Replay:
         for effect in run.effects:
             effect()
         return self.results
+
+
+def _kinds(run: Recording) -> list[tuple[Tensor, int]]:
+    return [(x, kind) for tensor, _, kind in run.tensors.values() if (x := tensor()) is not None]
 
 
 def _copy(array: Array, to: Array) -> None:

@@ -75,6 +75,8 @@ class Tensor(ArrayMethods):
         state = local.state
         if state.forward is not None:
             require_argument(self, state)
+        if recording.local.step is not None:
+            self._tell_step()
         return self._data
 
     @data.setter
@@ -114,6 +116,7 @@ class Tensor(ArrayMethods):
             raise TypeError(f"only a float tensor can require a gradient, got {self.dtype}")
         if self._kind != (kind := LEAF if required else CONSTANT):
             journal.before_freezing(self)
+            self._tell_step()
             self._kind = kind
 
     @property
@@ -142,6 +145,7 @@ class Tensor(ArrayMethods):
 
     def detach(self) -> Tensor:
         """A constant that shares this tensor's memory."""
+        self._tell_step()
         x = Tensor(self._data)
         if self._name:
             x._name = origin_of([self._name])
@@ -225,8 +229,14 @@ class Tensor(ArrayMethods):
         values = tg.engine.create.as_tensor(values, self._device)
         return cast(values._data, self.dtype)
 
+    def _tell_step(self) -> None:
+        if (step := recording.local.step) is not None and self._device != CPU:
+            step.uses(self._device, [self])
+
     def _on_host(self, array: Array) -> np.ndarray[Any, Any]:
-        if (step := recording.local.step) is not None and self._device in (
+        if (step := recording.local.step) is not None and step.device is symbols.DEVICE:
+            raise TypeError(symbols.BRANCHES if self._device is symbols.DEVICE else symbols.CLOSES_OVER)
+        if step is not None and self._device in (
             step.device,
             *step.devices - {CPU},
         ):

@@ -51,7 +51,15 @@ def reshape(array: Array, shape: Shape) -> Array:
 def copy(array: Array) -> Array:
     """A row-major copy."""
     if array.flags.c_contiguous:
-        return array.copy()
+        if (
+            type(array) is not devices.gpu_array
+            or not array.size
+            or not devices.is_current(devices.device_of(array))
+        ):
+            return array.copy()
+        result = devices.gpu_array(array.shape, array.dtype)  # quicker for the host than CuPy's kernel
+        result.data.copy_from_device_async(array.data, array.nbytes)
+        return result
     if not launcher.launches(array):
         return _copy_on_host(array)
     plan = _plan(array.shape, array.strides, array.itemsize, address(array) % WIDEST_ACCESS)

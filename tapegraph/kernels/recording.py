@@ -20,8 +20,8 @@ class Recording:
         self.guards: list[Callable[[], bool]] = []  # that must hold for a replay
         self.effects: list[Callable[[], object]] = []  # to follow each replay
         self.kept: dict[object, Any] = {}  # memory that the graph uses
-        self.tensors: dict[int, Any] = {}  # by id, those from before that its ops use on a GPU
-        self.used: list[weakref.ref[Any]] = []  # memory that its kernels read
+        self.tensors: dict[int, tuple[Any, Any, int]] = {}  # by key: a tensor, its array, and its first kind
+        self.used: list[weakref.ref[Any]] = []  # memory that it reads
         self.written: list[weakref.ref[Any]] = []
         self.modes: dict[int, tuple[Any, bool]] = {}  # by id: a module, and whether it began in training
         self.gradients: dict[
@@ -36,9 +36,13 @@ class Recording:
         self.allocator: Any = None  # the one from outside
 
     def uses(self, device: str, operands: Iterable[Any]) -> None:
-        """A replay needs the tensors from before its step to stay where they are."""
+        """A replay needs the tensors from before its step to be as they were, and all memory to stay."""
         self.devices.add(device)
-        self.tensors.update((id(x), x) for x in operands if getattr(x, "_key", self.start) < self.start)
+        for x in operands:
+            if hasattr(type(x), "_key") and hasattr(type(x._data), "__dlpack__"):  # a tensor, with memory
+                self.used.append(weakref.ref(x._data if x._data.base is None else x._data.base))
+                if x._key < self.start and x._key not in self.tensors:
+                    self.tensors[x._key] = weakref.ref(x), weakref.ref(x._data), x._kind
 
     def touches_gradient(self, leaf: Any, is_read: bool) -> None:
         if leaf._key < self.start:

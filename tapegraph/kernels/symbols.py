@@ -12,9 +12,13 @@ from tapegraph.kernels.dtypes import DType
 
 DEVICE = "fused"
 NOT_ELEMENTWISE = "expected only elementwise ops in a fused function"
-BRANCHES = "a fused function cannot read or branch on a value; choose with tg.where"
-CLOSES_OVER = "a fused function cannot use a tensor or an array that it closes over; pass it as an argument"
+BRANCHES = (
+    "a fused function cannot read, check or branch on a value, nor on a number among its arguments. "
+    "Use tg.where, tg.sqrt and the like, or close over a number that is fixed"
+)
+CLOSES_OVER = "a fused function cannot use a tensor or array that it makes or closes over; pass it in"
 
+_COMPARISONS = "equal", "not_equal", "less", "less_equal", "greater", "greater_equal"
 _next_serial = itertools.count().__next__
 
 
@@ -43,7 +47,7 @@ class Symbol:
             shape,
             value,
         )
-        variables = [each for each in operands if each.function != "constant"]
+        variables = [each for each in operands if each.function != "constant" or each.shape]
         self.is_weak: bool = (
             bool(variables) and all(each.is_weak for each in variables) and dtype.itemsize == 8
         )
@@ -93,6 +97,9 @@ class Symbol:
 def call(name: str, *operands: Any) -> Symbol:
     """NumPy's elementwise function of that name, of symbols and numbers."""
     work = np.result_type(*(each.dtype if isinstance(each, Symbol) else each for each in operands))
+    if name in _COMPARISONS and work.kind in "iu":  # NumPy compares with an integer that does not fit
+        fits = all(np.iinfo(work).min <= n <= np.iinfo(work).max for n in operands if isinstance(n, int))
+        work = work if fits else dtypes.float64
     given = tuple(
         each.astype(work) if isinstance(each, Symbol) else full((), each, work) for each in operands
     )

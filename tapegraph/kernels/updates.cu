@@ -36,7 +36,7 @@ template <int Rule, typename A> __device__ void apply(A& w, A g, A* state, const
         w = shrink * w - rate * (state[0] / (sqrt(square) + eps));
     } else {
         const A square_rate = s[3], eps = s[4], momentum = s[5];
-        A square = state[0] += square_rate * (g * g - state[0]);
+        A square = state[0] = (1 - square_rate) * state[0] + square_rate * g * g;
         if (kept[1]) {
             state[1] += square_rate * (g - state[1]);
             square -= state[1] * state[1];

@@ -113,7 +113,8 @@ def _adam(w: Array, g: Array, states: list[Array], rate: float, *settings: float
 
 def _rmsprop(w: Array, g: Array, states: list[Array], rate: float, *settings: float) -> None:
     (square_rate, eps, momentum, *_), (square, mean, velocity) = settings, states
-    square += square_rate * (g * g - square)
+    square *= 1 - square_rate
+    square += square_rate * g * g
     if mean is not None:
         mean += square_rate * (g - mean)
         square = np.maximum(square - mean * mean, 0)  # rounding can take a steady gradient's below 0

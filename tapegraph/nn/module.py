@@ -89,7 +89,7 @@ class Module(Journaled):
                     * (kind is Parameter)
                 )
         if (step := recording.local.step) and isinstance(old := vars(self).get(name), Tensor):
-            is_state = name in self._buffers or id(old) in step.tensors
+            is_state = name in self._buffers or old._key in step.tensors
             if is_state and old is not value and old._key < step.start:
                 recording.refuse(f"replacing {type(self).__name__}.{name}", "Write into it with assign()")
         if name in self._buffers and value is not None:

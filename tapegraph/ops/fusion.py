@@ -2,8 +2,9 @@
 
 import contextlib
 import functools
+import operator
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
@@ -18,15 +19,16 @@ from tapegraph.engine.tensor import Tensor
 from tapegraph.kernels import dtypes, fused, recording, symbols
 from tapegraph.kernels.devices import Shape
 from tapegraph.kernels.programs import Program
+from tapegraph.kernels.recording import Recording
 from tapegraph.kernels.symbols import Symbol
 from tapegraph.ops import operands
 from tapegraph.ops.dimensions import recorded_as
+from tapegraph.ops.live_numbers import LiveNumber, dtype_of
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 _MOST_TRACES = 256
-_NUMBERS = {float: dtypes.float64, int: dtypes.int64}
 _lock = threading.RLock()
 
 
@@ -51,7 +53,7 @@ def fuse(f: Callable[P, R]) -> Callable[P, R]:
 
 def fusing(f: Callable[P, R], name: str, sees_shape: bool = False) -> Callable[P, R]:
     """Unless `f` looks at the shape, one trace serves them all."""
-    formulas: dict[object, tuple[_Formula, Any]] = {}
+    traces: dict[object, _Trace] = {}
 
     @functools.wraps(f)
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -60,22 +62,34 @@ def fusing(f: Callable[P, R], name: str, sees_shape: bool = False) -> Callable[P
             if (device := device_among(given)) == symbols.DEVICE:
                 return f(*args, **kwargs)
             given = [x if type(x) is Tensor or type(x) is float else _prepared(x, device) for x in given]
-            shape = _common_shape([x for x in given if isinstance(x, Tensor)])
-            kinds = [
-                x._data.dtype.type if isinstance(x, Tensor) else _NUMBERS.get(type(x), (x,)) for x in given
-            ]
-            key = (*[(type(kind), kind) for kind in kinds], *kwargs, shape if sees_shape else None)
-            if (found := formulas.get(key)) is None:
-                if len(formulas) >= _MOST_TRACES:
-                    formulas.clear()
-                found = formulas[key] = _trace(f, name, given, list(kwargs), shape if sees_shape else ())
+            tensors = [x for x in given if isinstance(x, Tensor)]
+            shape, kinds = _common_shape(tensors), _kinds(given, tensors)
+            key = *kinds, *kwargs, shape if sees_shape else None
+            if (trace := traces.get(key)) is None or (numbers := trace.numbers_for(given)) is None:
+                if len(traces) >= _MOST_TRACES:
+                    traces.clear()
+                trace = traces[key] = _Trace(f, name, given, kinds, list(kwargs), shape if sees_shape else ())
+                numbers = trace.numbers_for(given) or []
         except USUAL as error:
             name_error(error, name)
             raise
-        results = found[0](shape, [x for x in given if isinstance(x, Tensor) or type(x) in _NUMBERS])
-        return results[0] if found[1] is None else found[1](results)
+        results = trace.formula(shape, tensors + numbers)
+        return results[0] if trace.pack is None else trace.pack(results)
 
     return call
+
+
+def _kinds(given: list[Any], tensors: list[Tensor]) -> list[Any]:
+    """What a trace depends on. Beside integer tensors, that includes an integer, which may not fit."""
+    live = (float,) if any(x._data.dtype.kind in "iu" for x in tensors) else (float, int)
+    return [
+        x._data.dtype.type
+        if isinstance(x, Tensor)
+        else type(x)
+        if type(x) in live
+        else (x, repr(x) if isinstance(x, tuple) else type(x))
+        for x in given
+    ]
 
 
 def _prepared(value: Any, device: str | None) -> Any:
@@ -84,8 +98,10 @@ def _prepared(value: Any, device: str | None) -> Any:
         return value.item()
     if isinstance(value, list) or hasattr(value, "shape"):
         return as_tensor(value, device)
-    if isinstance(value, tuple) and any(isinstance(each, Tensor) for each in value):
-        raise TypeError("expected each tensor as an argument of its own, got a tuple of them")
+    if not isinstance(value, Hashable) or (
+        isinstance(value, tuple) and any(isinstance(each, Tensor) for each in value)
+    ):
+        raise TypeError(f"expected each tensor as an argument of its own, got a {type(value).__name__}")
     return value
 
 
@@ -97,47 +113,71 @@ def _common_shape(tensors: list[Tensor]) -> Shape:
 
 
 @contextlib.contextmanager
-def _apart(graph: Graph) -> Iterator[None]:
+def _apart(graph: Graph, run: Recording | None = None) -> Iterator[None]:
     """Ops go on this graph alone, whatever is going on around."""
     outside, local.state = local.state, State()
     local.state.graphs = (graph,)
     try:
-        with _lock, recording.telling(None):
+        with _lock, recording.telling(run):
             yield
     finally:
         local.state = outside
 
 
-def _symbolic(dtype: dtypes.DType, shape: Shape, is_number: bool = False) -> Tensor:
-    x = Tensor(Symbol("input", (), dtype, () if is_number else shape))
-    x._data.is_weak, x.requires_grad = is_number, dtype in dtypes.FLOATS and not is_number
+def _symbolic(dtype: dtypes.DType, shape: Shape) -> Tensor:
+    x = Tensor(Symbol("input", (), dtype, shape))
+    x.requires_grad = dtype in dtypes.FLOATS
     return x
 
 
-def _trace(
-    f: Callable[..., Any], name: str, given: list[Any], keywords: list[str], shape: Shape
-) -> tuple["_Formula", Any]:
-    """The formula, and what packs its results if there are several."""
-    stand_ins = [
-        _symbolic(x.dtype, shape)
-        if isinstance(x, Tensor)
-        else _symbolic(_NUMBERS[type(x)], shape, True)
-        if type(x) in _NUMBERS
-        else x
-        for x in given
-    ]
-    count, graph = len(given) - len(keywords), Graph()
-    with _apart(graph):
-        result = f(*stand_ins[:count], **dict(zip(keywords, stand_ins[count:], strict=True)))
-    is_many = isinstance(result, tuple | list)
-    outputs = list(result) if is_many else [result]
-    for y in outputs or [None]:
-        if not isinstance(y, Tensor):
-            raise TypeError(f"expected the function to return tensors, got {type(y).__name__}")
-        if y.device != symbols.DEVICE:
-            raise TypeError(symbols.CLOSES_OVER)
-    formula = _Formula(name, graph, [x for x in stand_ins if isinstance(x, Tensor)], outputs, shape)
-    return formula, getattr(result, "_make", type(result)) if is_many else None
+class _Trace:
+    """One run of the function on stand-ins. The formula takes the tensors, and then `numbers_for` a call."""
+
+    def __init__(
+        self,
+        f: Callable[..., Any],
+        name: str,
+        given: list[Any],
+        kinds: list[Any],
+        keywords: list[str],
+        shape: Shape,
+    ) -> None:
+        numbers: list[LiveNumber] = []
+        plain, stand_ins = [None if isinstance(x, Tensor) else x for x in given], given[:]
+        for place, (x, kind) in enumerate(zip(given, kinds, strict=True)):
+            if isinstance(x, Tensor):
+                stand_ins[place] = _symbolic(x.dtype, shape)
+            elif kind is type(x):
+                stand_ins[place] = LiveNumber(operator.itemgetter(place), plain, numbers)
+        count, graph, run = len(given) - len(keywords), Graph(), Recording(symbols.DEVICE, 0)
+        with _apart(graph, run):
+            result = f(*stand_ins[:count], **dict(zip(keywords, stand_ins[count:], strict=True)))
+        is_many = isinstance(result, tuple | list)
+        outputs = list(map(_checked, result if is_many and result else [result]))
+        inputs = [x for x, own in zip(stand_ins, given, strict=True) if isinstance(own, Tensor)]
+        self.formula = _Formula(name, graph, [*inputs, *numbers], outputs, shape)
+        self.pack = getattr(result, "_make", type(result)) if is_many else None
+        self._numbers, self._modes = [(x.compute, x.dtype) for x in numbers], list(run.modes.values())
+        numbers.clear()  # each refers to the list
+
+    def numbers_for(self, given: list[Any]) -> list[Any] | None:
+        """None if the trace does not hold: a number is of another kind, or a module in another mode."""
+        if self._modes and any(module.training != mode for module, mode in self._modes):
+            return None
+        values = []
+        for compute, dtype in self._numbers:
+            if dtype_of(value := compute(given)) is not dtype:
+                return None
+            values.append(float(value) if dtype is dtypes.float64 else value)
+        return values
+
+
+def _checked(y: Any) -> Tensor:
+    if not isinstance(y, Tensor):
+        raise TypeError(f"expected the function to return tensors, got {type(y).__name__}")
+    if y.device != symbols.DEVICE:
+        raise TypeError(symbols.CLOSES_OVER)
+    return y.astype(dtypes.float32) if y._data.is_weak and y.dtype == dtypes.float64 else y
 
 
 class _Formula:
@@ -165,10 +205,13 @@ class _Formula:
         return recorded_as(self._name, _evaluate)(self, shape, needed, *given)
 
     def derivative(
-        self, needed: tuple[int, ...], reached: tuple[int, ...]
+        self, needed: tuple[int, ...], reached: tuple[int, ...], summed: tuple[int, ...]
     ) -> tuple["_Formula | None", list[int]]:
-        """From the inputs and the gradients of the `reached` outputs, those of some inputs; and which."""
-        if (needed, reached) not in self._derivatives:
+        """From the inputs and the gradients of the `reached` outputs, those of some inputs; and which.
+
+        Those that will be `summed` are not first rounded to 16 bits.
+        """
+        if (needed, reached, summed) not in self._derivatives:
             with _apart(self._graph):
                 incoming = [_symbolic(self._outputs[i].dtype, self._shape) for i in reached]
                 seeds: dict[int, Tensor] = {}
@@ -179,12 +222,21 @@ class _Formula:
                 )
             places = [i for i in needed if self._inputs[i]._key in gradients]
             outputs = [gradients[self._inputs[i]._key] for i in places]
+            outputs = [_unrounded(y) if i in summed else y for i, y in zip(places, outputs, strict=True)]
             name = self._name.removesuffix("_backward") + "_backward"
             formula = (
                 _Formula(name, self._graph, self._inputs + incoming, outputs, self._shape) if places else None
             )
-            self._derivatives[needed, reached] = formula, places
-        return self._derivatives[needed, reached]
+            self._derivatives[needed, reached, summed] = formula, places
+        return self._derivatives[needed, reached, summed]
+
+
+def _unrounded(y: Tensor) -> Tensor:
+    if y._data.function != "cast" or y.dtype not in dtypes.HALVES:
+        return y
+    wide = Tensor(y._data.operands[0])
+    wide._key, wide._kind = y._key, y._kind
+    return wide
 
 
 def _evaluate(
@@ -195,15 +247,16 @@ def _evaluate(
     results = list(map(Tensor, fused.run(program, used, _shape, like._data)))
     if not _needed:
         return results, None
+    summed = tuple([i for i in _needed if _given[i].shape != _shape])
     # It keeps only what the gradients are made from.
     whole, _ = _formula.derivative(
-        _needed, tuple([i for i, y in enumerate(results) if y.dtype in dtypes.FLOATS])
+        _needed, tuple([i for i, y in enumerate(results) if y.dtype in dtypes.FLOATS]), summed
     )
     kept = [x if whole and i in whole.program.used else None for i, x in enumerate(_given)]
 
     def backward(*gys: Tensor | None) -> tuple[Tensor | None, ...]:
         formula, places = _formula.derivative(
-            _needed, tuple([i for i, gy in enumerate(gys) if gy is not None])
+            _needed, tuple([i for i, gy in enumerate(gys) if gy is not None]), summed
         )
         gradients = formula(_shape, [*kept, *(gy for gy in gys if gy is not None)]) if formula else []
         found = dict(zip(places, gradients, strict=True))

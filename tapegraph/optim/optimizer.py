@@ -222,6 +222,8 @@ class Optimizer:
 def _ready(state: dict[str, Any], name: str, p: Tensor) -> Tensor:
     """A running value, which starts at 0, and follows a parameter that has been moved."""
     x: Tensor | None = state.get(name)
+    if x is None and recording.capturing():
+        raise RuntimeError("a parameter has its first gradient, though it had none in the step's first call")
     if x is None:
         x = state[name] = Tensor(devices.xp_on(p._device).zeros(p.shape, dtypes.accumulator(p.dtype)))
     elif (
