@@ -106,6 +106,15 @@ def test_sequence_layers_constants_and_checkpoints(make):
     assert_same(experiment)
 
 
+def test_a_function_that_is_first_fused_inside_the_step():
+    def experiment(wrap):
+        w, f = leaf([1, 2]), tg.fuse(lambda x, rate: tg.sin(x * rate))
+        step = wrap(trainer(optim.SGD([w], 0.1), lambda: f(w, 0.5).sum()))
+        return [step() for _ in range(4)]
+
+    assert_same(experiment)
+
+
 def test_sorting():
     def experiment(wrap):
         step = wrap(lambda x: (tg.sort(x), tg.topk(x.reshape(4, -1), 2).indices))

@@ -90,11 +90,11 @@ def test_one_kernel_each_way_that_keeps_only_what_it_needs(dtype, backend, monke
     def gate(x, gain, shift):
         return tg.silu(x * gain) + shift, x > 0, tg.exp(gain)
 
-    rng, launches, call = np.random.default_rng(0), [], launcher.Kernel.__call__
+    rng, launches, call = np.random.default_rng(0), [], launcher.Kernel._launch
     inputs = [leaf(rng.uniform(-1, 1, shape), dtype) for shape in [(3, 8), (3, 8), (3, 8)]]
     expected = value_and_gradients(lambda *xs: gate(*xs)[0], *(leaf(x.numpy(), "float64") for x in inputs))
     monkeypatch.setattr(
-        launcher.Kernel, "__call__", lambda *a, **k: (launches.append(a[0].name), call(*a, **k))[1]
+        launcher.Kernel, "_launch", lambda *a, **k: (launches.append(a[0].name), call(*a, **k))[1]
     )
     with tg.Graph() as g:
         y, mask, _ = tg.fuse(gate)(*inputs)

@@ -287,6 +287,9 @@ def test_arguments_have_pytorchs_names_order_and_defaults(name, torch):
     ours, theirs = (inspect.signature(getattr(each, name)).parameters for each in (nn, torch.nn))
     left_out = {"size_average", "reduce", "sparse", "_weight", "_freeze", "min_value", "max_value"}
     left_out |= {"args", "kwargs"} - set(ours)
+    ours = {
+        key: each for key, each in ours.items() if key != "bias" or key in theirs or "Norm" not in name
+    }  # a late addition there
     assert [key.replace("axis", "dim") for key in ours] == [key for key in theirs if key not in left_out]
     differ = {key for key in ours.keys() & theirs.keys() if ours[key].default != theirs[key].default}
     assert differ <= {"activation"}  # "relu" there is the function

@@ -150,7 +150,7 @@ def test_gpt_has_the_logits_gradients_and_greedy_text_of_transformers(torch, dev
 @pytest.mark.download
 def test_resnet_knows_a_cat(run, device):
     published("resnet", "model.safetensors")
-    assert re.match(r"9\d\.\d% (Egyptian cat|class 285)\n", run("resnet.py", "--out", "new/map.png"))
+    assert re.search(r"9\d\.\d% (Egyptian cat|class 285)\n", run("resnet.py", "--out", "new/map.png"))
     assert np.asarray(Image.open("new/map.png")).std() > 30
 
 

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from tapegraph.kernels import symbols
+
 Fill = Callable[[], Sequence[Any]]
 
 
@@ -37,9 +39,11 @@ class Recording:
 
     def uses(self, device: str, operands: Iterable[Any]) -> None:
         """A replay needs the tensors from before its step to be as they were, and all memory to stay."""
+        if device is symbols.DEVICE:
+            return
         self.devices.add(device)
         for x in operands:
-            if hasattr(type(x), "_key") and hasattr(type(x._data), "__dlpack__"):  # a tensor, with memory
+            if hasattr(type(x), "_key"):  # a tensor
                 self.used.append(weakref.ref(x._data if x._data.base is None else x._data.base))
                 if x._key < self.start and x._key not in self.tensors:
                     self.tensors[x._key] = weakref.ref(x), weakref.ref(x._data), x._kind

@@ -85,15 +85,17 @@ def apply(
                 if isinstance(b, Tensor):
                     if b._data.dtype is dtype:
                         return Tensor(function(array, b._data))
-                elif type(b) is float or type(b) is int:
+                elif type(b) is float:
                     return Tensor(function(array, b))
+                elif type(b) is int:
+                    return Tensor(function(array, float(b)))  # CuPy refuses a huge one
         elif (
             (type(a) is float or type(a) is int)
             and isinstance(b, Tensor)
             and b.dtype in _FULL
             and not fused.suits(b._data)
         ):
-            return Tensor(elementwise.function(name, b._device)(a, b._data))
+            return Tensor(elementwise.function(name, b._device)(float(a), b._data))
         operands = [a] if b is ... else [a, b]
         device, dtype, values = promote(operands)
         if integers_as and not any(isinstance(each, Tensor) and each.dtype in FLOATS for each in operands):
