@@ -13,7 +13,7 @@ from tapegraph.kernels.dtypes import DType
 from tapegraph.kernels.signature import C_NAMES
 from tapegraph.kernels.symbols import Symbol
 
-_CACHED_ELEMENTS = 2**15
+_CACHED_ELEMENTS = 2**17
 
 _OPERATORS = {"add": "+", "subtract": "-", "multiply": "*", "true_divide": "/"}
 _OPERATORS |= {
