@@ -117,19 +117,27 @@ def describe_machine(device: str) -> str:
 
 
 def _watch_our_memory() -> Callable[[Run], int]:
-    """All that the pools take from here until the end of another run, gaps included. A replay has its own."""
+    """The most that arrays hold in another run, or all of a captured step's own pool: as for PyTorch."""
     cupy = sys.modules["cupy"]
+    shared = cupy.get_default_memory_pool()
 
-    def taken() -> int:
-        return sum(each.total_bytes() for each in gc.get_objects() if type(each) is cupy.cuda.MemoryPool)
+    def own_pools() -> int:
+        pools = [each for each in gc.get_objects() if type(each) is cupy.cuda.MemoryPool]
+        return sum(each.total_bytes() for each in pools if each is not shared)
+
+    class Watch(cupy.cuda.MemoryHook):
+        most = 0
+
+        def malloc_postprocess(self, **_: Any) -> None:
+            self.most = max(self.most, shared.used_bytes())
 
     gc.collect()
-    cupy.get_default_memory_pool().free_all_blocks()
-    before = taken()
+    before = shared.used_bytes() + own_pools()
 
     def peak(run: Run) -> int:
-        run()
-        return taken() - before
+        with (watch := Watch()):
+            run()
+        return max(watch.most, shared.used_bytes()) + own_pools() - before
 
     return peak
 

@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 
 import tapegraph as tg
@@ -45,6 +47,12 @@ def value_and_gradients(f, *inputs, grad=None):
         y = f(*leaves)
     g.backward(y, tg.ones_like(y) if grad is None else grad)
     return y, *(x.grad for x in leaves)
+
+
+def in_a_new_thread(f):
+    """Which has planned no launch yet."""
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(f).result()
 
 
 def strided(values, dtype=None):

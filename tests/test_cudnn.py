@@ -4,7 +4,7 @@ import pytest
 
 import tapegraph as tg
 from tapegraph.kernels import blas, cudnn
-from tests.helpers import assert_close, assert_equal, leaf
+from tests.helpers import assert_close, assert_equal, in_a_new_thread, leaf
 
 CASES = {
     "conv": (lambda x, w, b: tg.conv2d(x, w, b, 2, 1), (4, 16, 9, 10), (8, 16, 3, 3), (8,)),
@@ -42,12 +42,13 @@ def test_the_libraries_agree_with_our_own_paths_and_with_themselves(
             penalty = (g.grad(y, inputs[:1], weights, create_graph=True)[0] ** 2).sum()
         return y, *g.grad(y, inputs, weights, retain_graph=True), *g.grad(penalty, inputs[1:2])
 
-    cudnn._local.plans.clear()
-    first, second = run(), run()
+    plans, plan = [], cudnn._plan
+    monkeypatch.setattr(cudnn, "_plan", lambda *args: (plans.append(plan(*args)), plans[-1])[1])
+    first, second = in_a_new_thread(lambda: (run(), run()))
     is_used = name != "linear" and (precision == "bfloat16" or name not in ("attention", "causal"))
-    assert None not in cudnn._local.plans.values() and bool(cudnn._local.plans) == is_used
+    assert cudnn._decline not in plans and bool(plans) == is_used
     for module in cudnn, blas:
         monkeypatch.setattr(module, "library", lambda: None)
-    for got, again, own in zip(first, second, run(), strict=True):
+    for got, again, own in zip(first, second, in_a_new_thread(run), strict=True):
         assert_equal(got, again)
         assert_close(got, own, tolerance)

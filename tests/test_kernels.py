@@ -33,7 +33,7 @@ from tapegraph.kernels import (
 from tapegraph.kernels.msd_plan import Architecture
 from tapegraph.kernels.window import adaptive, sliding
 from tests.conftest import GPU
-from tests.helpers import FLOATS, assert_close, strided
+from tests.helpers import FLOATS, assert_close, in_a_new_thread, strided
 from tests.variants import VARIANTS
 
 FOLDER = Path(launcher.__file__).parent
@@ -107,6 +107,23 @@ def run_pooling(dtype):
         if windows not in tabled[2:]:
             divisor = pool.divisor_of(windows, False, x.dtype, device) if windows in tabled else 3.0
             yield from (pool.average(x, windows, divisor), pool.spread(gy, windows, divisor))
+
+
+def run_pooling_with_channels_last(dtype):
+    for channels, settings in (8, ((7, 6), 3, 2, 1, 1)), (3, ((9,), 2, 2, 0, 2)), (16, ((4, 4), 2, 2, 0, 1)):
+        windows = sliding(*settings)
+        second = (0, len(settings[0]) + 1, *range(1, len(settings[0]) + 1))
+        x = noise((2, *windows.layout.input, channels), dtype, coarse=True).copy().transpose(second)
+        gy = noise((2, *windows.layout.output, channels), dtype).copy().transpose(second)
+        y, winners = pool.max_pool(x, windows)
+        gx = pool.to_winners(gy.copy(), winners, windows)
+        assert not launcher.launches(x) or (copying.is_channels_last(y) and gx.strides == x.strides)
+        yield from (y, winners, gx, pool.winner_places(winners, windows), pool.spread(gy, windows, 3.0))
+        yield pool.average(
+            noise(x.shape[::-1], dtype).T.transpose(copying.inverse(second)).copy().transpose(second),
+            windows,
+            3.0,
+        )
 
 
 def run_segments(dtype):
@@ -220,16 +237,13 @@ def run_updates(dtype):
         (updates.RMSPROP, [True, False, True], (1, 0.1, 0.1, 0.2, 0.5, 0.5)),
     ]:
         shapes = [(19, 15), (), (0, 2), (1024,), (1025,)] + [(3,)] * (62 * (rule == updates.SGD))
-        jobs = [
-            updates.Job(
-                noise(s, dtype),
-                noise(s[::-1], dtype).T,
-                [tg.full(s, 0.5, wide).data if k else None for k in kept],
-            )
-            for s in shapes
-        ]
-        updates.update(rule, jobs, lambda settings=settings: settings)
-        yield from (x for job in jobs for x in (job.weight, *job.states) if x is not None)
+        weights, gradients = [noise(s, dtype) for s in shapes], [noise(s[::-1], dtype).T for s in shapes]
+        states = [[tg.full(s, 0.5, wide).data for s in shapes] if k else None for k in kept]
+        updates.update(rule, weights, gradients, states, lambda settings=settings: settings)
+        yield from (x for column in (weights, *states) for x in column or ())
+        yield from (updates.norm(gradients, order).astype(wide) for order in (2.0, 1.5, float("inf")))
+        updates.scale(gradients, tg.full((), 0.25, "float64").data)
+        yield from gradients
 
 
 def run_recurrent(dtype):
@@ -263,6 +277,7 @@ RUNS = [
     run_scatter,
     run_updates,
     run_random,
+    run_pooling_with_channels_last,
 ]
 
 
@@ -302,7 +317,7 @@ def test_kernels_agree_with_64_bit_indices_and_too_few_blocks(run, switch, monke
     monkeypatch.setattr(binding, "_INT_INDEX_LIMIT", 0)
     monkeypatch.setattr(launcher, "_bindings", {})
     monkeypatch.setattr(binding, "_MAX_BLOCKS", 1)
-    compare_with_twins(run, "float32", switch)
+    in_a_new_thread(lambda: compare_with_twins(run, "float32", switch))
 
 
 @pytest.mark.parametrize(
@@ -335,6 +350,7 @@ def test_a_planted_off_by_one_is_caught(run, module, kernel, right, wrong, use_s
     assert kernel._source.count(right) == 1
     monkeypatch.setattr(kernel, "_source", kernel._source.replace(right, wrong))
     monkeypatch.setattr(kernel, "_compiled", {})
+    monkeypatch.setattr(launcher, "_bindings", {})
     with pytest.raises(AssertionError, match=r"Not equal to tolerance|out of bounds"):
         compare_with_twins(run, "float32", use_shim)
 

@@ -93,7 +93,7 @@ _ARGUMENTS = {
         "join_pieces": segment_instances(Turns("114"), INDEX),
         "spread": spread_instances(Turns(["4, 1", "1, 2", "4, 2"]), INDEX),
     },
-    "updates.cu": {"update": instances(FLOATS, ["0", "1", "2"])},
+    "updates.cu": {"update": instances(FLOATS, ["0", "1", "2", "3"]), "powers": FLOATS},
     "softmax.cu": {
         "softmax": instances(FLOATS, BOOLS, Turns(["32", "256", "32"]), INDEX),
         "surprise": instances(FLOATS, Turns(["32, 1", "256, 2"]), INDEX),

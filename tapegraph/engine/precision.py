@@ -52,8 +52,9 @@ def mixes(*kinds: DType) -> bool:
 
 def lowered(*operands: Any) -> list[Any]:
     """Under bfloat16, the float tensors and arrays among them in that dtype, unless one is float64."""
-    kinds = [x.dtype for x in operands if isinstance(x, Tensor) or devices.is_array(x)]
-    if local.state.precision is not BFLOAT16 or dtypes.float64 in kinds:
+    if local.state.precision is not BFLOAT16:
+        return list(operands)
+    if dtypes.float64 in [x.dtype for x in operands if isinstance(x, Tensor) or devices.is_array(x)]:
         return list(operands)
     device = device_among(operands)
     return [

@@ -17,12 +17,16 @@ _ticks = itertools.count(1)
 _stamps: dict[int, int] = {}  # by the id of the array that owns the memory
 
 
-def stamp(array: Array) -> None:
+def stamp(*arrays: Array) -> None:
     global clock
-    clock = next(_ticks)
-    set_stamp(array, clock)
+    clock = time = next(_ticks)
+    for array in arrays:
+        if id(array) in _stamps:
+            _stamps[id(array)] = time
+        else:
+            set_stamp(array, time)
     if (step := recording.local.step) is not None:
-        step.written.append(weakref.ref(devices.owner_of(array)))
+        step.written += [weakref.ref(devices.owner_of(array)) for array in arrays]
 
 
 def stamper(arrays: list[Array]) -> Callable[[], None]:

@@ -72,29 +72,29 @@ class Binding:
         self.constants = {name: value for name, value in bound.items() if isinstance(value, int)}
 
         slot, position = declared.parameters.index, [p for p, _ in given].index
-        self.first_array, self.allocates = position(first), not outs
+        self.first_array = position(first)
         self.input_slots = [slot(p) for p in arrays if not p.is_output]
         self.outputs = [
             (slot(p), each, _dtype_of(p, bound)) for p, each in zip(declared.outputs, shapes, strict=True)
         ]
+        self.to_allocate = [] if outs else self.outputs
         self.results = operator.itemgetter(*map(slot, declared.outputs))
-        self._arrays = [(position(p), slot(p)) for p in arrays]
+        self.numbers = [(slot(p), *_converters(p, _dtype_of(p, bound))) for p, _ in given if not p.is_array]
+        self.compiled: Any = None  # the launcher sets these two, at the first launch
+        self.allocate: Any = None
         self._given_outputs = [(position(p), p) for p in arrays if p.is_output]
-        self._numbers = [
-            (position(p), slot(p), *_converters(p, _dtype_of(p, bound))) for p, _ in given if not p.is_array
-        ]
-        self._blank = [
-            _NULL if p.is_array or p in declared.inputs else _convert(p, _dtype_of(p, bound), self.size)
-            for p in declared.parameters
-        ]
+        sizes = [p for p in declared.parameters if not (p.is_array or p in declared.inputs)]
+        self._own = _NULL, *(_convert(p, _dtype_of(p, bound), self.size) for p in sizes)
+        places = {p: position(p) for p, _ in given if p in arrays or not p.is_array} | dict.fromkeys(
+            sizes, -1
+        )
+        self._places = [places.get(p, len(given)) for p in declared.parameters]
 
     def fill(self, given: Sequence[Any]) -> list[Any]:
         """The value of each parameter, from the arguments and then the arrays in `out`."""
-        values = self._blank[:]
-        for position, slot in self._arrays:
-            values[slot] = given[position]
-        for position, slot, usual, quick, careful in self._numbers:
-            value = given[position]
+        values = list(map((*given, *self._own).__getitem__, self._places))
+        for slot, usual, quick, careful in self.numbers:
+            value = values[slot]
             try:
                 values[slot] = quick(value) if isinstance(value, usual) else careful(value)
             except OverflowError:

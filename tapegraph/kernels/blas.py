@@ -4,6 +4,7 @@ import functools
 import math
 import sys
 import threading
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ import numpy as np
 from tapegraph.kernels import copying, devices, dtypes, fused, recording
 from tapegraph.kernels.devices import Array, Shape
 from tapegraph.kernels.elementwise import cast, widen
+from tapegraph.kernels.plans import Operands, planned
 
 _WORKSPACE_BYTES = 2**24
 _LARGEST = 2**31 - 1
@@ -30,91 +32,118 @@ class _Matrices(NamedTuple):
 
 def matmul(a: Array, b: Array, tf32: bool = False) -> Array:
     """`a @ b`, of one dtype. 16-bit floats sum in float32. `tf32` lets a GPU round float32 to 11 bits."""
-    if type(a) is np.ndarray or a.dtype not in _DATA_TYPES or _is_missing():
-        return cast(widen(a) @ widen(b), a.dtype)
-    if a.ndim == 1 or b.ndim == 1:
-        y = matmul(a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b, tf32)
-        return y.squeeze((-2,) * (a.ndim == 1) + (-1,) * (b.ndim == 1))
-    shape, sizes, left, right = _plan(a.shape, a.strides, b.shape, b.strides, a.itemsize)
-    if not (a.size and b.size):
-        return devices.xp_of(a).zeros(shape, a.dtype)
-    if max(sizes) > _LARGEST:
-        return cast(widen(a) @ widen(b), a.dtype)
-    if left is None or right is None:
-        return matmul(a if left else _packed(a, shape), b if right else _packed(b, shape), tf32)
-    y = devices.xp_of(a).ndarray(shape, a.dtype)
-    cublas, handle, kind = library(), _handle(a).pointer, _DATA_TYPES[a.dtype]
-    (one, zero), compute, (count, rows, columns, terms) = *_settings(a.dtype, tf32), sizes
-    start = handle, right.is_transposed, left.is_transposed, columns, rows, terms, one
-    first, second = (b.data.ptr, kind, right.leading), (a.data.ptr, kind, left.leading)
-    result = zero, y.data.ptr, kind, columns
-    if count == 1:
-        cublas.gemm_ex(*start, *first, *second, *result, compute, _ANY_ALGORITHM)
-    else:
-        operands = *first, right.apart, *second, left.apart, *result, rows * columns
-        cublas.gemm_strided_batched_ex(*start, *operands, count, compute, _ANY_ALGORITHM)
-    return y
+    return _by_operator((a, b)) if type(a) is np.ndarray else _multiply((a, b), tf32)
 
 
 def affine(x: Array, weight: Array, bias: Array | None, tf32: bool = False) -> Array:
     """`x @ weight.T + bias`, for matrices. On a GPU the product adds the bias as it stores its result."""
-    if type(x) is np.ndarray or _is_missing():
-        y = widen(x) @ widen(weight).T
-        if bias is not None:
-            y += widen(bias)
-        return cast(y, x.dtype)
     if bias is None:
         return matmul(x, weight.T, tf32)
-    if not (x.size and weight.size) or x.dtype == dtypes.float64 or max(x.shape + weight.shape) > _LARGEST:
-        return fused.evaluate("add", x.dtype, [matmul(x, weight.T, tf32), bias])
-    # cuBLASLt takes its operands to be as aligned as a new allocation.
-    x, weight, bias = [
-        each if each.flags.c_contiguous and not each.data.ptr % _ALIGNMENT else copying.copy(each)
-        for each in (x, weight, bias)
-    ]
-    y, handle = devices.xp_of(x).ndarray((len(x), len(weight)), x.dtype), _handle(x)
-    product = handle.biased_product(len(x), *weight.shape, x.dtype, tf32)
-    product.run(handle, x.data.ptr, weight.data.ptr, bias.data.ptr, y.data.ptr)
-    return y
+    if type(x) is not np.ndarray:
+        return _multiply_and_add((x, weight, bias), tf32)
+    y = widen(x) @ widen(weight).T
+    y += widen(bias)
+    return cast(y, x.dtype)
+
+
+def _by_operator(operands: Operands) -> Array:
+    a, b = operands
+    if type(a) is not np.ndarray and library() is None and recording.capturing():
+        raise RuntimeError(
+            f"a matrix product can be captured only with nvmath-python: {devices.INSTALL_CUDA}"
+        )
+    return cast(widen(a) @ widen(b), a.dtype)
+
+
+@planned
+def _multiply(operands: Operands, tf32: bool) -> Callable[[Operands], Array]:
+    a, b = operands
+    if a.dtype not in _DATA_TYPES or library() is None:
+        return _by_operator
+    if a.ndim == 1 or b.ndim == 1:
+        row, column = None if a.ndim == 1 else ..., (..., None) if b.ndim == 1 else ...
+        added = (-2,) * (a.ndim == 1) + (-1,) * (b.ndim == 1)
+        return lambda given: matmul(given[0][row], given[1][column], tf32).squeeze(added)
+    shape, sizes, left, right = _arranged(a.shape, a.strides, b.shape, b.strides, a.itemsize)
+    xp, dtype = devices.xp_of(a), a.dtype
+    if not (a.size and b.size):
+        return lambda _: xp.zeros(shape, dtype)
+    if max(sizes) > _LARGEST:
+        return _by_operator
+    if left is None or right is None:
+        return lambda given: _multiply(
+            [x if fits else _packed(x, shape) for x, fits in zip(given, (left, right), strict=True)], tf32
+        )
+    cublas, handle, kind, allocate = library(), _handle(a), _DATA_TYPES[dtype], xp.ndarray
+    (one, zero), compute, (count, rows, columns, terms) = *_settings(dtype, tf32), sizes
+    start = handle.pointer, right.is_transposed, left.is_transposed, columns, rows, terms, one
+    of_a, of_b, of_y = (
+        (kind, left.leading, left.apart),
+        (kind, right.leading, right.apart),
+        (kind, columns, rows * columns, count),
+    )
+    gemm, taken = (cublas.gemm_ex, 2) if count == 1 else (cublas.gemm_strided_batched_ex, None)
+    first, second, last = of_b[:taken], (*of_a[:taken], zero), (*of_y[:taken], compute, _ANY_ALGORITHM)
+
+    def multiply(given: Operands) -> Array:
+        y = allocate(shape, dtype)
+        handle.follow_current_stream()
+        gemm(*start, given[1].data.ptr, *first, given[0].data.ptr, *second, y.data.ptr, *last)
+        return y
+
+    return multiply
+
+
+@planned
+def _multiply_and_add(operands: Operands, tf32: bool) -> Callable[[Operands], Array]:
+    x, weight, _ = operands
+    dtype, is_large = x.dtype, max(x.shape + weight.shape) > _LARGEST
+    if library() is None or not (x.size and weight.size) or dtype == dtypes.float64 or is_large:
+        return lambda given: fused.evaluate("add", dtype, [matmul(given[0], given[1].T, tf32), given[2]])
+    if not all(each.flags.c_contiguous for each in operands):
+        return lambda given: _multiply_and_add(list(map(copying.packed, given)), tf32)
+    return _BiasedProduct(x, len(weight), tf32).run
 
 
 class _BiasedProduct:
     """cuBLASLt's descriptions of one."""
 
-    def __init__(self, rows: int, outputs: int, terms: int, dtype: dtypes.DType, tf32: bool) -> None:
+    def __init__(self, x: Array, outputs: int, tf32: bool) -> None:
         from nvmath.bindings import cublasLt
 
-        self._lt, kind = cublasLt, _DATA_TYPES[dtype]
-        (self._one, self._zero), compute = _settings(dtype, tf32)
+        self._lt, self._handle, self._allocate = cublasLt, _handle(x), devices.xp_of(x).ndarray
+        self._shape, self._dtype, kind = (len(x), outputs), x.dtype, _DATA_TYPES[x.dtype]
+        (self._one, self._zero), compute = _settings(x.dtype, tf32)
         self._product = cublasLt.matmul_desc_create(compute, _DATA_TYPES[dtypes.float32])
         self._set("TRANSA", np.array(1, np.int32))
         self._set("EPILOGUE", np.array(cublasLt.Epilogue.BIAS, np.uint32))
-        sizes = (terms, outputs), (terms, rows), (outputs, rows)
+        self._bias = 0  # the address that it has been told
+        sizes = (x.shape[1], outputs), x.shape[::-1], (outputs, len(x))
         self._layouts = [cublasLt.matrix_layout_create(kind, down, across, down) for down, across in sizes]
 
     def _set(self, name: str, value: Array) -> None:
         attribute = getattr(self._lt.MatmulDescAttribute, name)
         self._lt.matmul_desc_set_attribute(self._product, attribute, value.ctypes.data, value.itemsize)
 
-    def run(self, handle: "_Handle", x: int, weight: int, bias: int, y: int) -> None:
-        self._set("BIAS_POINTER", np.array(bias, np.uint64))
-        (of_weight, of_x, of_y), (stream, workspace) = self._layouts, handle.in_use
-        operands = self._one, weight, of_weight, x, of_x, self._zero, y, of_y, y, of_y
+    def run(self, given: Operands) -> Array:
+        x, weight, bias = given[0].data.ptr, given[1].data.ptr, given[2].data.ptr
+        if (x | weight | bias) % _ALIGNMENT:  # cuBLASLt takes them to be as aligned as a new allocation
+            return self.run([copying.copy(each) if each.data.ptr % _ALIGNMENT else each for each in given])
+        if bias != self._bias:
+            self._set("BIAS_POINTER", np.array(bias, np.uint64))
+            self._bias = bias
+        y, handle = self._allocate(self._shape, self._dtype), self._handle
+        handle.follow_current_stream()
+        (of_weight, of_x, of_y), (stream, workspace), at = self._layouts, handle.in_use, y.data.ptr
+        operands = self._one, weight, of_weight, x, of_x, self._zero, at, of_y, at, of_y
         self._lt.matmul(handle.pointer, self._product, *operands, 0, workspace, _WORKSPACE_BYTES, stream)
+        return y
 
     def __del__(self) -> None:
         if hasattr(self, "_layouts") and not sys.is_finalizing():
             self._lt.matmul_desc_destroy(self._product)
             for layout in self._layouts:
                 self._lt.matrix_layout_destroy(layout)
-
-
-def _is_missing() -> bool:
-    if library() is None and recording.capturing():
-        raise RuntimeError(
-            f"a matrix product can be captured only with nvmath-python: {devices.INSTALL_CUDA}"
-        )
-    return library() is None
 
 
 @functools.cache
@@ -136,8 +165,7 @@ def _settings(dtype: dtypes.DType, tf32: bool) -> tuple[tuple[int, int], int]:
     return addresses, int(kinds.COMPUTE_64F if dtype == dtypes.float64 else single)
 
 
-@functools.lru_cache(maxsize=1024)
-def _plan(
+def _arranged(
     a: Shape, a_strides: Shape, b: Shape, b_strides: Shape, itemsize: int
 ) -> tuple[Shape, Shape, _Matrices | None, _Matrices | None]:
     """The result's shape; the count, rows, columns and terms; and None for an operand that needs a copy."""
@@ -179,19 +207,23 @@ def _packed(x: Array, product: Shape) -> Array:
 class _Handle:
     """One thread's, on one device. Each stream, and each captured step, has a workspace of its own."""
 
-    def __init__(self) -> None:
-        self._cublas = library()
+    def __init__(self, xp: Any) -> None:
+        self._cublas, self._xp, self._current_stream = library(), xp, xp.cuda.get_current_stream
         self.pointer = self._cublas.create()
         self._cublas.set_math_mode(self.pointer, self._cublas.Math.DISALLOW_REDUCED_PRECISION_REDUCTION)
         self._workspaces: dict[object, Array] = {}
         self.in_use = -1, -1  # the stream and the workspace
-        self.biased_product = functools.lru_cache(maxsize=512)(_BiasedProduct)
+        self._plain_stream = None  # the one in use, unless it is being captured
 
-    def follow_current_stream(self, xp: Any) -> None:
-        stream, step = xp.cuda.get_current_stream().ptr, recording.capturing()
+    def follow_current_stream(self) -> None:
+        stream = self._current_stream().ptr
+        if stream == self._plain_stream and recording.local.step is None:
+            return
+        step = recording.capturing()
+        self._plain_stream = stream if step is None else None
         workspaces, key = (self._workspaces, stream) if step is None else (step.kept, "cuBLAS")
         if key not in workspaces:
-            workspaces[key] = xp.empty(_WORKSPACE_BYTES, np.uint8)
+            workspaces[key] = self._xp.empty(_WORKSPACE_BYTES, np.uint8)
         if self.in_use != (wanted := (stream, workspaces[key].data.ptr)):
             self._cublas.set_stream(self.pointer, stream)  # which forgets the workspace
             self._cublas.set_workspace(self.pointer, wanted[1], _WORKSPACE_BYTES)
@@ -212,6 +244,5 @@ _local = _Local()
 
 def _handle(like: Array) -> _Handle:
     if (handle := _local.handles.get(like.data.device_id)) is None:
-        handle = _local.handles[like.data.device_id] = _Handle()
-    handle.follow_current_stream(devices.xp_of(like))
+        handle = _local.handles[like.data.device_id] = _Handle(devices.xp_of(like))
     return handle

@@ -41,6 +41,13 @@ def packed(array: Array) -> Array:
     return array if array.flags.c_contiguous else copy(array)
 
 
+def is_channels_last(images: Array) -> bool:
+    """Whether (N, C, ...) is packed with its channels innermost, and not also in row-major order."""
+    if images.ndim < 3 or images.flags.c_contiguous:
+        return False
+    return bool(images.transpose(0, *range(2, images.ndim), 1).flags.c_contiguous)
+
+
 def reshape(array: Array, shape: Shape) -> Array:
     """A view if the strides allow one, and otherwise a copy."""
     if array.flags.c_contiguous or _is_viewable(array.shape, array.strides, shape):

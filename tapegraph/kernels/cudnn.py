@@ -12,9 +12,12 @@ from tapegraph.kernels import copying, devices, dtypes, recording
 from tapegraph.kernels.common import WIDEST_ACCESS
 from tapegraph.kernels.devices import Array, Shape
 from tapegraph.kernels.dtypes import DType
+from tapegraph.kernels.plans import Operands, planned
 from tapegraph.kernels.window import Layout, Sliding
 
-_MOST_PLANS = 512
+Work = Callable[[Operands], Sequence[Any]]
+Build = Callable[..., Sequence[Any]]
+
 _MOST_ELEMENTS = 2**31 - 1
 _MOST_WORKSPACE = 2**28  # bytes
 _TYPE_NAMES = {dtypes.float16: "HALF", dtypes.bfloat16: "BFLOAT16", dtypes.float32: "FLOAT"}
@@ -27,16 +30,9 @@ class _Spec(NamedTuple):
     dtype: DType
 
 
-class _Plan(NamedTuple):
-    graph: Any
-    ids: list[int]  # of its inputs, and then its outputs
-    workspace: int
-
-
 class _Local(threading.local):
     def __init__(self) -> None:
         self.handles: dict[int, int] = {}
-        self.plans: dict[object, _Plan | None] = {}
 
 
 _local = _Local()
@@ -59,41 +55,64 @@ def convolution(face: str, a: Array, b: Array, shape: Shape, window: Layout, tf3
     Only on tensor cores: our own products are about as fast in full float32. 16-bit images come out with
     channels last in memory, as do others that came in so, since cuDNN is twice as fast on those.
     """
-    if not (tf32 and _takes(a, b)) or len(window.axes) == 1 or math.prod(shape) > _MOST_ELEMENTS:
-        return None
+    return _convolution((a, b), face, shape, window)[0] if tf32 and type(a) is not np.ndarray else None
+
+
+@planned
+def _convolution(operands: Operands, face: str, shape: Shape, window: Layout) -> Work:
+    a = operands[0]
+    if not _takes(*operands) or len(window.axes) == 1 or math.prod(shape) > _MOST_ELEMENTS:
+        return _decline
     last = (0, *range(2, a.ndim), 1)
-    is_last = a.itemsize == 2 or (not a.flags.c_contiguous and a.transpose(last).flags.c_contiguous)
-    order = last if is_last else tuple(range(a.ndim))
+    order = last if a.itemsize == 2 or copying.is_channels_last(a) else tuple(range(a.ndim))
     back = copying.inverse(order)
-    inputs = [
-        copying.packed(x.transpose(order)).transpose(back) if is_last else copying.packed(x) for x in (a, b)
-    ]
-    results = _run(_convolve, (face, window), inputs, [_Spec(shape, order, a.dtype)], [order] * 2)
-    return results and results[0]
+    strides = [_strides(x.shape, order) for x in operands]  # axes of length 1 would leave them open
+    work = _plan(operands, strides, [_Spec(shape, order, a.dtype)], _convolve, face, window)
+    fits = [x.transpose(order).flags.c_contiguous and not x.data.ptr % WIDEST_ACCESS for x in operands]
+    if work is _decline or all(fits):
+        return work
+    return lambda given: work(
+        [
+            x if fit else copying.copy(x.transpose(order)).transpose(back)
+            for x, fit in zip(given, fits, strict=True)
+        ]
+    )
 
 
-def attention(query: Array, key: Array, value: Array, scale: float, is_causal: bool) -> list[Array] | None:
+def attention(
+    query: Array, key: Array, value: Array, scale: float, is_causal: bool
+) -> Sequence[Array] | None:
     """The result and what its backward needs, for 16-bit (N, heads, length, features)."""
     given = [query, key, value]
     if query.itemsize != 2 or not _takes(*given) or key.shape[1] != value.shape[1]:
         return None
     shape = query.shape[:3]
-    outputs = [
+    outputs = (
         _Spec((*shape, value.shape[3]), _BY_POSITION, query.dtype),
         _Spec((*shape, 1), (0, 1, 2, 3), dtypes.float32),
-    ]
-    return _run(_attend, (scale, is_causal), list(map(_by_rows, given)), outputs)
+    )
+    results = _attention(list(map(_by_rows, given)), outputs, _attend, scale, is_causal)
+    return None if results[0] is None else results
 
 
-def attention_backward(arrays: Sequence[Array], scale: float, is_causal: bool) -> list[Array] | None:
+def attention_backward(arrays: Sequence[Array], scale: float, is_causal: bool) -> Sequence[Array] | None:
     """The gradients of query, key and value, from those, the result, its gradient and what was kept."""
     given = [*map(_by_rows, arrays[:5]), arrays[5]]
-    return _run(
-        _attend_backward,
-        (scale, is_causal),
-        given,
-        [_Spec(x.shape, _BY_POSITION, x.dtype) for x in given[:3]],
-    )
+    outputs = tuple([_Spec(x.shape, _BY_POSITION, x.dtype) for x in given[:3]])
+    results = _attention(given, outputs, _attend_backward, scale, is_causal)
+    return None if results[0] is None else results
+
+
+@planned
+def _attention(
+    operands: Operands, outputs: Sequence[_Spec], build: Build, scale: float, is_causal: bool
+) -> Work:
+    strides = [[step // x.itemsize for step in x.strides] for x in operands]
+    return _plan(operands, strides, outputs, build, scale, is_causal)
+
+
+def _decline(_: Operands) -> list[None]:
+    return [None]
 
 
 def _takes(*arrays: Array) -> bool:
@@ -109,7 +128,7 @@ def _by_rows(x: Array) -> Array:
     fits = x.strides[-1] == x.itemsize and all(
         step > 0 and step % WIDEST_ACCESS == 0 for step in x.strides[:-1]
     )
-    return x if fits else copying.copy(x)
+    return x if fits and not x.data.ptr % WIDEST_ACCESS else copying.copy(x)
 
 
 def _convolve(graph: Any, face: str, window: Layout, a: Any, b: Any) -> Sequence[Any]:
@@ -128,45 +147,6 @@ def _attend_backward(graph: Any, scale: float, is_causal: bool, *tensors: Any) -
     )
 
 
-def _run(
-    build: Callable[..., Sequence[Any]],
-    settings: tuple[Any, ...],
-    inputs: list[Array],
-    outputs: list[_Spec],
-    orders: Sequence[Shape] = (),
-) -> list[Array] | None:
-    """`orders` is for packed inputs, whose axes of length 1 would leave their layout open."""
-    xp, device = devices.xp_of(inputs[0]), inputs[0].data.device_id
-    if device not in _local.handles:
-        _local.handles[device] = library().create_handle()
-    handle = _local.handles[device]
-    library().set_stream(handle=handle, stream=xp.cuda.get_current_stream().ptr)
-    inputs = [x.copy(order="K") if x.data.ptr % WIDEST_ACCESS else x for x in inputs]
-    key = (build, settings, device, *outputs, *orders, *[(x.shape, x.strides, x.dtype) for x in inputs])
-    if key not in _local.plans:
-        if len(_local.plans) >= _MOST_PLANS:
-            del _local.plans[next(iter(_local.plans))]
-        strides = [_strides(x.shape, order) for x, order in zip(inputs, orders, strict=False)]
-        strides = strides or [[step // x.itemsize for step in x.strides] for x in inputs]
-        _local.plans[key] = _plan(
-            lambda graph, *tensors: build(graph, *settings, *tensors), handle, inputs, strides, outputs
-        )
-    if (plan := _local.plans[key]) is None:
-        return None
-    if step := recording.capturing():
-        step.kept[id(plan)] = plan
-    results = [
-        xp.ndarray([each.shape[axis] for axis in each.order], each.dtype).transpose(
-            copying.inverse(each.order)
-        )
-        for each in outputs
-    ]
-    workspace = xp.ndarray(plan.workspace, np.uint8)
-    addresses = {uid: x.data.ptr for uid, x in zip(plan.ids, inputs + results, strict=True)}
-    plan.graph.execute(addresses, workspace.data.ptr, handle=handle)
-    return results
-
-
 def _strides(shape: Shape, order: Shape) -> list[int]:
     return [
         math.prod([shape[inner] for inner in order[order.index(axis) + 1 :]]) for axis in range(len(shape))
@@ -174,13 +154,14 @@ def _strides(shape: Shape, order: Shape) -> list[int]:
 
 
 def _plan(
-    build: Callable[..., Sequence[Any]],
-    handle: int,
-    inputs: list[Array],
-    strides: list[list[int]],
-    outputs: list[_Spec],
-) -> _Plan | None:
-    cudnn = library()
+    inputs: Operands, strides: list[list[int]], outputs: Sequence[_Spec], build: Build, *settings: Any
+) -> Work:
+    """For inputs that will have these strides, and be aligned."""
+    cudnn, xp, device = library(), devices.xp_of(inputs[0]), inputs[0].data.device_id
+    if device not in _local.handles:
+        _local.handles[device] = cudnn.create_handle()
+    handle = _local.handles[device]
+    cudnn.set_stream(handle=handle, stream=xp.cuda.get_current_stream().ptr)
     kinds = {dtype: getattr(cudnn.data_type, name) for dtype, name in _TYPE_NAMES.items()}
     single = kinds[dtypes.float32]
     graph = cudnn.pygraph(
@@ -194,7 +175,7 @@ def _plan(
     ]
     notes = cudnn.numerical_note
     try:
-        results = list(build(graph, *tensors))
+        results = list(build(graph, *settings, *tensors))
         for y, (shape, order, dtype) in zip(results, outputs, strict=True):
             y.set_output(True).set_dim(list(shape)).set_stride(_strides(shape, order)).set_data_type(
                 kinds[dtype]
@@ -207,5 +188,43 @@ def _plan(
         graph.check_support()
         graph.build_plans()
     except (cudnn.cudnnGraphNotSupportedError, RuntimeError, ValueError):
-        return None
-    return _Plan(graph, [each.get_uid() for each in tensors + results], graph.get_workspace_size())
+        return _decline
+    ids, workspace_size, execute = (
+        [each.get_uid() for each in tensors + results],
+        graph.get_workspace_size(),
+        _executor(graph, handle),
+    )
+    layouts = [
+        (
+            [shape[axis] for axis in order],
+            dtype,
+            None if list(order) == sorted(order) else copying.inverse(order),
+        )
+        for shape, order, dtype in outputs
+    ]
+
+    def run(given: Operands) -> list[Array]:
+        cudnn.set_stream(handle, xp.cuda.get_current_stream().ptr)
+        if step := recording.capturing():
+            step.kept[id(graph)] = graph
+        made = [
+            xp.ndarray(n, dtype).transpose(back) if back else xp.ndarray(n, dtype)
+            for n, dtype, back in layouts
+        ]
+        workspace = xp.ndarray(workspace_size, np.uint8)
+        execute(dict(zip(ids, [x.data.ptr for x in (*given, *made)], strict=True)), workspace.data.ptr)
+        return made
+
+    return run
+
+
+def _executor(graph: Any, handle: int) -> Callable[[dict[int, int], int], None]:
+    """`graph.execute` takes longer to find its plan than to run it, so this goes past it where it can."""
+    try:
+        lowered, index = graph._lowered_graph, graph._materialize_backend_plan(graph._plan_index).cpp_index
+        if graph.selected_engine is None and index is not None and not graph._data_bindings:
+            execute = lowered._execute_plan_at_index
+            return lambda addresses, workspace: execute(addresses, workspace, index, handle, None, None, None)
+    except AttributeError:  # another release of the frontend
+        pass
+    return functools.partial(graph.execute, handle=handle)

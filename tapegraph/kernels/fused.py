@@ -13,7 +13,8 @@ from tapegraph.kernels.common import WARP, WIDEST_ACCESS, address
 from tapegraph.kernels.devices import Array, Shape
 from tapegraph.kernels.dtypes import DType
 from tapegraph.kernels.launcher import Kernel
-from tapegraph.kernels.layouts import Layout, Walk
+from tapegraph.kernels.layouts import Walk
+from tapegraph.kernels.plans import Operands, planned
 from tapegraph.kernels.programs import Program
 from tapegraph.kernels.symbols import Symbol
 
@@ -23,54 +24,26 @@ _SECTOR = 128  # bytes
 _MOST_TURNS, _FEWEST_TURNS = 40, 4  # of a thread that reduces: before the work is shared out, and after
 
 
-class _Plan(NamedTuple):
-    walk: Walk
-    kernel: Kernel
-    arguments: tuple[Any, ...]
-    options: dict[str, Any]
-    launches: dict[object, Callable[..., Any]]  # by device
-    is_last: bool = True
+Work = Callable[[Operands], Sequence[Array]]
 
 
-def run(program: Program, operands: list[Any], shape: Shape, like: Array) -> Sequence[Array]:
+def run(program: Program, operands: Operands, shape: Shape, like: Array) -> Sequence[Array]:
     """The results, of that shape and on the device of `like`. `operands` is arrays and numbers."""
     if not launcher.launches(like):
         return program.run_on_host(operands, shape)
-    if 0 in shape or not any(found := _layouts(operands)):
-        made = (
-            [np.empty(shape, each) for each in program.dtypes]
-            if 0 in shape
-            else program.run_on_host(operands, shape)
-        )
-        return [devices.to_device(y, devices.device_of(like)) for y in made]
-    plan = _mapping(program, found, shape)
-    if plan.walk.across and math.prod(shape) >= _LARGE:
-        return run(program, _aligned(operands, plan.walk, shape), shape, like)
-    return _launch(plan, operands, like)
+    return _run(operands, program, shape, devices.device_of(like))
 
 
-def reduce(
-    program: Program,
-    operands: list[Any],
-    shape: Shape,
-    axes: Shape,
-    how: str,
-    divisor: float,
-    kinds: Sequence[DType],
-) -> Sequence[Array]:
-    """The "sum", "max" or "min" along `axes` of each result, over `divisor`, with the axes kept.
+@planned
+def apply(operands: Operands, function: Callable[..., Any], *settings: Any) -> Work:
+    """The results of `function(*settings, *operands)`, which is traced on symbols, as one kernel.
 
-    The results are floats of one width, and `shape` is not empty. It only launches, and has no twin.
+    An operand is an array, a float or None.
     """
-    plan = _reducing(program, _layouts(operands), shape, axes, how, float(divisor), tuple(kinds))
-    if plan.walk.across and math.prod(shape) >= _LARGE:
-        return reduce(program, _aligned(operands, plan.walk, shape), shape, axes, how, divisor, kinds)
-    parts = _launch(plan, operands, next(x for x in operands if hasattr(x, "shape")))
-    if plan.is_last:
-        return parts
-    return reduce(
-        identity(parts[0].dtype, len(parts)), list(parts), parts[0].shape, axes, how, divisor, kinds
-    )
+    program, shape, like = traced(operands, function, settings)
+    if not launcher.launches(like):
+        return on_used(program, operands, lambda _: functools.partial(program.run_on_host, shape=shape))
+    return on_used(program, operands, lambda used: _mapping(used, program, shape, devices.device_of(like)))
 
 
 def suits(array: Array) -> bool:
@@ -78,34 +51,31 @@ def suits(array: Array) -> bool:
     return devices.is_gpu_array(array) and (array.size >= _LARGE or array.dtype in dtypes.HALVES)
 
 
-def evaluate(name: str, dtype: DType, operands: list[Any]) -> Array:
+def evaluate(name: str, dtype: DType, operands: Operands) -> Array:
     """`elementwise.evaluate`, for a float dtype; or with the name "cast" or "keep", that function."""
-    return apply(_single, (name, dtype), *operands)[0]
+    return apply(operands, _single, name, dtype)[0]
 
 
-def apply(function: Callable[..., Any], settings: tuple[Any, ...], *operands: Any) -> Sequence[Array]:
-    """The results of `function(*settings, *operands)`, which is traced on symbols, as one kernel."""
-    return run(*bound(function, settings, operands))
-
-
-def bound(
-    function: Callable[..., Any], settings: tuple[Any, ...], operands: Sequence[Any]
-) -> tuple[Program, list[Any], Shape, Array]:
-    """The arguments of `run`. An operand is an array, a float or None."""
+def traced(
+    operands: Operands, function: Callable[..., Any], settings: tuple[Any, ...]
+) -> tuple[Program, Shape, Array]:
+    """The program, the shape of its results, and an array on their device."""
     arrays = [x for x in operands if hasattr(x, "shape")]
-    program = _traced(
-        function, settings, *[x if x is None else getattr(x, "dtype", dtypes.float64) for x in operands]
-    )
-    return program, [operands[i] for i in program.used], _broadcast(*[x.shape for x in arrays]), arrays[0]
+    kinds = [x if x is None else getattr(x, "dtype", dtypes.float64) for x in operands]
+    return _traced(function, settings, *kinds), np.broadcast_shapes(*[x.shape for x in arrays]), arrays[0]
+
+
+def on_used(program: Program, operands: Operands, plan: Callable[[Operands], Work]) -> Work:
+    """Work on all the operands, from the plan for those that the program reads."""
+    used = program.used
+    work = plan([operands[i] for i in used])
+    return work if len(used) == len(operands) else lambda given: work([given[i] for i in used])
 
 
 @functools.cache
 def identity(dtype: DType, count: int = 1) -> Program:
     inputs = [Symbol("input", (), dtype, ()) for _ in range(count)]
     return Program(inputs, inputs)
-
-
-_broadcast = functools.lru_cache(maxsize=1024)(np.broadcast_shapes)
 
 
 @functools.lru_cache(maxsize=4096, typed=True)
@@ -123,56 +93,77 @@ def _single(name: str, dtype: DType, *inputs: Symbol) -> Array:
     return elementwise.evaluate(name, symbols.DEVICE, dtype, list(inputs))
 
 
-def _layouts(operands: list[Any]) -> tuple[Layout, ...]:
-    return tuple(
-        [(x.shape, x.strides, address(x) % WIDEST_ACCESS) if hasattr(x, "shape") else None for x in operands]
+def _walk(operands: Operands, program: Program, shape: Shape, reduced: Shape) -> Walk:
+    found = [
+        (x.shape, x.strides, address(x) % WIDEST_ACCESS) if hasattr(x, "shape") else None for x in operands
+    ]
+    return layouts.walk(found, program.input_dtypes, program.dtypes, shape, reduced)
+
+
+def _after_aligning(operands: Operands, walk: Walk, shape: Shape, plan: Callable[[Operands], Work]) -> Work:
+    """A tiled copy is far faster than reading an operand across its rows."""
+
+    def aligned(given: Operands) -> Operands:
+        return [
+            copying.copy(x.reshape(shape).transpose(walk.order)).transpose(copying.inverse(walk.order))
+            if i in walk.across
+            else x
+            for i, x in enumerate(given)
+        ]
+
+    work = plan(aligned(operands))
+    return lambda given: work(aligned(given))
+
+
+def _launching(
+    operands: Operands, kernel: Kernel, walk: Walk, settings: tuple[Any, ...], shape: Shape, size: int
+) -> Work:
+    """Its results have that shape, and lie in the walk's order."""
+
+    def flat(given: Operands) -> Operands:
+        return [copying.memory_of(x, *span) if span else x for x, span in zip(given, walk.spans, strict=True)]
+
+    stored, back = shape if walk.back is None else tuple([shape[axis] for axis in walk.order]), walk.back
+    launch = kernel._prepared(flat(operands), (walk.struct, *settings), stored, size, _BLOCK)
+    work: Work = (lambda given: launch(flat(given))) if any(walk.spans) else launch
+    return work if back is None else lambda given: [y.transpose(back) for y in work(given)]
+
+
+def _mapping(operands: Operands, program: Program, shape: Shape, device: str) -> Work:
+    if 0 in shape:
+        return lambda _: [devices.to_device(np.empty(shape, each), device) for each in program.dtypes]
+    if not any(hasattr(x, "shape") for x in operands):
+        return lambda given: [devices.to_device(y, device) for y in program.run_on_host(given, shape)]
+    walk = _walk(operands, program, shape, ())
+    if walk.across and math.prod(shape) >= _LARGE:
+        return _after_aligning(operands, walk, shape, lambda given: _mapping(given, program, shape, device))
+    return _launching(
+        operands, fused_source.mapping(program, walk), walk, (), shape, math.prod(shape) // walk.width
     )
 
 
-def _aligned(operands: list[Any], walk: Walk, shape: Shape) -> list[Any]:
-    """A tiled copy is far faster than reading an operand across its rows."""
-    return [
-        copying.copy(x.reshape(shape).transpose(walk.order)).transpose(copying.inverse(walk.order))
-        if i in walk.across
-        else x
-        for i, x in enumerate(operands)
-    ]
+_run = planned(_mapping)
 
 
-def _launch(plan: _Plan, operands: list[Any], like: Array) -> Sequence[Array]:
-    walk = plan.walk
-    if any(walk.spans):
-        operands = [
-            copying.memory_of(x, *span) if span else x for x, span in zip(operands, walk.spans, strict=True)
-        ]
-    device = devices.device_of(like)
-    if device not in plan.launches:
-        plan.launches[device] = plan.kernel._prepared(*operands, walk.struct, *plan.arguments, **plan.options)
-    with devices.use(device):
-        results = plan.launches[device](*operands, walk.struct, *plan.arguments)
-    results = results if type(results) is tuple else (results,)
-    return results if walk.back is None else [y.transpose(walk.back) for y in results]
+class Reduction(NamedTuple):
+    axes: Shape
+    how: str  # "sum", "max" or "min"
+    divisor: float
+    dtypes: Sequence[DType]  # of the results
+    keepdims: bool = True
 
 
-@functools.lru_cache(maxsize=2048)
-def _mapping(program: Program, found: tuple[Layout, ...], shape: Shape) -> _Plan:
-    walk = layouts.walk(found, program.input_dtypes, program.dtypes, shape, ())
-    options = {"shape": tuple([shape[axis] for axis in walk.order]), "size": math.prod(shape) // walk.width}
-    return _Plan(walk, fused_source.mapping(program, walk), (), options, {})
+def reducing(operands: Operands, program: Program, shape: Shape, reduction: Reduction) -> Work:
+    """For floats of one width, and a shape that is not empty. It only launches, and has no twin.
 
-
-@functools.lru_cache(maxsize=2048)
-def _reducing(
-    program: Program,
-    found: tuple[Layout, ...],
-    shape: Shape,
-    axes: Shape,
-    how: str,
-    divisor: float,
-    kinds: tuple[DType, ...],
-) -> _Plan:
-    """One pass, over the innermost reduced axes. It leaves `parts` partial results in their place."""
-    walk = layouts.walk(found, program.input_dtypes, program.dtypes, shape, axes)
+    Each pass is over the innermost reduced axes, and leaves `parts` partial results in their place.
+    """
+    axes, how = reduction.axes, reduction.how
+    walk = _walk(operands, program, shape, axes)
+    if walk.across and math.prod(shape) >= _LARGE:
+        return _after_aligning(
+            operands, walk, shape, lambda given: reducing(given, program, shape, reduction)
+        )
     long = [axis for axis in reversed(walk.order) if shape[axis] > 1]
     kept = list(itertools.takewhile(lambda axis: axis not in axes, long))
     reduced = list(itertools.takewhile(axes.__contains__, long[len(kept) :]))
@@ -188,22 +179,29 @@ def _reducing(
         across = min(_power_of_two(inner), max(least, _BLOCK // _power_of_two(rows)))
         team = _BLOCK // across
         threads, form = outer * -(-inner // across) * _BLOCK, f"DownColumns<{how.upper()}, {across}>"
-    parts = (
-        1
-        if rows <= _MOST_TURNS * team
-        else max(1, min(_BLOCKS * _BLOCK // threads, rows // (_FEWEST_TURNS * team)))
-    )
+    parts = 1
+    if rows > _MOST_TURNS * team:
+        parts = max(1, min(_BLOCKS * _BLOCK // threads, rows // (_FEWEST_TURNS * team)))
     is_last = parts == 1 and not any(axis in axes for axis in long[len(kept) + len(reduced) :])
-    left = {axis: parts if axis == reduced[0] else 1 for axis in reduced}
-    options = {
-        "shape": tuple([left.get(axis, shape[axis]) for axis in walk.order]),
-        "size": -(-threads * parts // WARP) * WARP,
-        "block": _BLOCK,
-    }
-    kernel = fused_source.reducing(
-        program, walk, form, list(kinds if is_last else map(dtypes.accumulator, program.dtypes))
+    left = tuple(
+        [n if axis not in reduced else parts if axis == reduced[0] else 1 for axis, n in enumerate(shape)]
     )
-    return _Plan(walk, kernel, (outer, rows, inner, parts, divisor if is_last else 1.0), options, {}, is_last)
+    kinds = list(reduction.dtypes if is_last else map(dtypes.accumulator, program.dtypes))
+    if is_last and not reduction.keepdims:
+        left = tuple([n for axis, n in enumerate(left) if axis not in axes])
+        walk = layouts.without(walk, axes)
+    settings = outer, rows, inner, parts, float(reduction.divisor) if is_last else 1.0
+    kernel, size = fused_source.reducing(program, walk, form, kinds), -(-threads * parts // WARP) * WARP
+    work = _launching(operands, kernel, walk, settings, left, size)
+    if is_last:
+        return work
+    like = next(x for x in operands if hasattr(x, "shape"))
+    stored = [left[axis] for axis in walk.order]
+    partial = [
+        devices.xp_of(like).empty(stored, each).transpose(copying.inverse(walk.order)) for each in kinds
+    ]
+    rest = reducing(partial, identity(kinds[0], len(kinds)), left, reduction)
+    return lambda given: rest(work(given))
 
 
 def _power_of_two(least: int) -> int:

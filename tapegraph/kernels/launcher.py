@@ -89,19 +89,31 @@ class Kernel:
         if bound.size and not launches(like):
             self._run_twin(args, bound, values)
         elif devices.is_current(bound.device):
-            self._launch(like, bound, values)
+            self._pack_and_launch(like, bound, values)
         else:
             with devices.use(bound.device):
-                self._launch(like, bound, values)
+                self._pack_and_launch(like, bound, values)
         return bound.results(values)
 
-    def _prepared(self, *args: Any, shape: Shape, size: int, block: int = 256) -> Callable[..., Any]:
-        """Launches like this one on the current device, of which nothing is checked again."""
-        bound = Binding(self._signature, args, (), shape, size, block, {})
+    def _prepared(
+        self, operands: Sequence[Any], fixed: Sequence[Any], shape: Shape, size: int, block: int = 256
+    ) -> Callable[[Sequence[Any]], list[Array]]:
+        """Launches on the current device that differ from this one only in the values of `operands`.
 
-        def launch(*given: Any) -> Any:
-            self._launch(given[bound.first_array], bound, values := bound.fill(given))
-            return bound.results(values)
+        Nothing is checked again. The parameters are the operands, the fixed ones, the outputs and the size.
+        """
+        args, count = [*operands, *fixed], len(operands)
+        bound = Binding(self._signature, args, (), shape, size, block, {})
+        self._ready(args[bound.first_array], bound)
+        rest, outputs = bound.fill(args)[count:], slice(len(args), -1)
+        numbers = [each for each in bound.numbers if each[0] < count]
+
+        def launch(given: Sequence[Any]) -> list[Array]:
+            values = [*given, *rest]
+            for slot, usual, quick, careful in numbers:
+                values[slot] = (quick if type(value := values[slot]) is usual is float else careful)(value)
+            self._launch(bound, values)
+            return values[outputs]
 
         return launch
 
@@ -147,29 +159,36 @@ class Kernel:
         if got != expected:
             raise ValueError(f"kernel {self.name}: expected its twin to return shapes {expected}, got {got}")
         for result, (slot, _, dtype) in zip(results, bound.outputs, strict=True):
-            if bound.allocates:  # as on a GPU, an output is row-major memory of its own
+            if bound.to_allocate:  # as on a GPU, an output is row-major memory of its own
                 shared = any(np.may_share_memory(result, a) for a in args if isinstance(a, np.ndarray))
                 values[slot] = result.astype(dtype, order="C", copy=shared)
             else:
                 values[slot][...] = result
 
-    def _launch(self, like: Array, bound: Binding, values: list[Any]) -> None:
-        if bound.allocates:
-            for slot, shape, dtype in bound.outputs:
-                values[slot] = _allocate(like, shape, dtype)
-        if not bound.size:
-            return
-        if step := recording.capturing():  # such as a table, which its cache may drop
-            step.used += [weakref.ref(devices.owner_of(values[slot])) for slot in bound.input_slots]
+    def _ready(self, like: Array, bound: Binding) -> None:
+        if bound.size and bound.instance not in self._compiled:
+            program = _PRELUDE.read_text(encoding="utf-8") + self._source
+            self._compiled[bound.instance] = _compile(program, bound.instance[1])
+        bound.compiled, bound.allocate = self._compiled.get(bound.instance), _allocator(like)
+
+    def _pack_and_launch(self, like: Array, bound: Binding, values: list[Any]) -> None:
+        if bound.allocate is None:
+            self._ready(like, bound)
         for slot in bound.input_slots:
             if not values[slot].flags.c_contiguous:
                 from tapegraph.kernels import copying  # which is itself made of kernels
 
                 values[slot] = copying.copy(values[slot])
-        if (compiled := self._compiled.get(bound.instance)) is None:
-            program = _PRELUDE.read_text(encoding="utf-8") + self._source
-            compiled = self._compiled[bound.instance] = _compile(program, bound.instance[1])
-        compiled(bound.grid, bound.block, tuple(values))
+        self._launch(bound, values)
+
+    def _launch(self, bound: Binding, values: list[Any]) -> None:
+        for slot, shape, dtype in bound.to_allocate:
+            values[slot] = bound.allocate(shape, dtype)
+        if recording.local.step is not None and (step := recording.capturing()):
+            # Such as a table, which its cache may drop.
+            step.used += [weakref.ref(devices.owner_of(values[slot])) for slot in bound.input_slots]
+        if bound.size:
+            bound.compiled(bound.grid, bound.block, tuple(values))
 
 
 def launches(array: Array) -> bool:
@@ -185,8 +204,8 @@ def _compile(program: str, expression: str) -> Callable[..., None]:
     return raw_kernel
 
 
-def _allocate(like: Array, shape: Shape, dtype: Any) -> Array:
-    return devices.xp_of(like).ndarray(shape, dtype)
+def _allocator(like: Array) -> Callable[[Shape, Any], Array]:
+    return devices.xp_of(like).ndarray  # type: ignore[no-any-return]
 
 
 def read(path: Path) -> str:

@@ -78,6 +78,13 @@ def walk(
     )
 
 
+def without(walk: Walk, axes: Shape) -> Walk:
+    """The same, for results that lack these axes."""
+    order = [axis for axis in walk.order if axis not in axes]
+    ranks = tuple(map(sorted(order).index, order))
+    return walk._replace(order=ranks, back=None if order == sorted(order) else inverse(ranks))
+
+
 def _merged(strides: Array, shape: Shape, reduced: Shape) -> tuple[Shape, list[int], Array]:
     """The order; then, innermost first, the lengths and strides left when neighbouring axes merge."""
     long = [axis for axis, n in enumerate(shape) if n > 1]

@@ -12,18 +12,18 @@ from tapegraph.kernels.reduce import sums
 
 def statistics(x: Array, axes: Shape, count: int, centres: bool) -> tuple[Array | None, Array]:
     """The mean, and the variance about it. Two passes, since one loses the variance of data far from 0."""
-    mean = sums(widen, (), [x], axes, max(count, 1))[0] if centres else None
-    return mean, sums(_squared, (), [x, mean], axes, max(count, 1))[0]
+    mean = sums([x], axes, max(count, 1), widen)[0] if centres else None
+    return mean, sums([x, mean], axes, max(count, 1), _squared)[0]
 
 
 def scale_of(variance: Array, eps: float) -> Array:
-    return fused.apply(_scale, (), variance, eps)[0]
+    return fused.apply([variance, eps], _scale)[0]
 
 
 def forward(
     x: Array, mean: Array | None, scale: Array, weight: Array | None, bias: Array | None, dtype: DType
 ) -> Array:
-    return fused.apply(_normalised, (dtype,), x, mean, scale, weight, bias)[0]
+    return fused.apply([x, mean, scale, weight, bias], _normalised, dtype)[0]
 
 
 def backward(
@@ -41,12 +41,12 @@ def backward(
     `axes` is None if the statistics did not come from `x`.
     """
     given = [x, gy, mean, scale]
-    totals = () if shared is None else sums(_products, (), [*given, None], shared)
+    totals = () if shared is None else sums([*given, None], shared, 1, _products)
     if axes is None:
-        return fused.apply(_to_input, (False,), *given, weight, None, None, None)[0], totals
+        return fused.apply([*given, weight, None, None, None], _to_input, False)[0], totals
     is_common = axes == shared  # then the weight is one number in each sum, and can come out of it
-    products = totals if is_common else sums(_products, (), [*given, weight], axes)
-    return fused.apply(_to_input, (is_common,), *given, weight, *products, 1 / max(count, 1))[0], totals
+    products = totals if is_common else sums([*given, weight], axes, 1, _products)
+    return fused.apply([*given, weight, *products, 1 / max(count, 1)], _to_input, is_common)[0], totals
 
 
 def _centred(x: Any, mean: Any) -> Any:

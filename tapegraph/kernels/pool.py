@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tapegraph.kernels import copying, devices, dtypes, places, pool_twins
+from tapegraph.kernels import copying, devices, dtypes, launcher, places, pool_twins
 from tapegraph.kernels.common import WARP, pack_width
 from tapegraph.kernels.devices import Array, Shape
 from tapegraph.kernels.dtypes import DType
@@ -81,8 +81,31 @@ def divisor_of(windows: Windows, counts_padding: bool, dtype: DType, device: str
     return devices.to_device(product.astype(dtypes.accumulator(dtype), order="C"), device)
 
 
+def _across_channels(x: Array, windows: Windows, is_uneven: bool) -> Windows | None:
+    """For images whose channels lie last: their windows with one more axis, along which nothing is pooled."""
+    axes = windows.layout.axes
+    fits = x.ndim == len(axes) + 2 < 5 and windows.table is None and not is_uneven and launcher.launches(x)
+    return _with_axis(windows.layout, x.shape[1]) if fits and copying.is_channels_last(x) else None
+
+
+@functools.lru_cache(maxsize=512)
+def _with_axis(layout: Layout, length: int) -> Windows:
+    return Windows(Layout([*layout.axes, Sliding(length, length, 1, 1)]))
+
+
+def _last(images: Array) -> Array:
+    return images.transpose(0, *range(2, images.ndim), 1)
+
+
+def _second(images: Array) -> Array:
+    return images.transpose(0, images.ndim - 1, *range(1, images.ndim - 1))
+
+
 def _pool(x: Array, windows: Windows, divisor: Divisor | None) -> tuple[Array, Array]:
     is_uneven = divisor is not None and type(divisor) is not float
+    if windows.layout.taps < _TEAM_TAPS and (wider := _across_channels(x, windows, is_uneven)):
+        y, winners = _pool(_last(x), wider, divisor)
+        return _second(y), _second(winners) if divisor is None else winners
     skip, options = _pool_options(windows.layout, x.shape, divisor is None, is_uneven)
     divisors: tuple[Any, ...] = (divisor, 1.0) if is_uneven else (None, divisor or 1.0)
     y, winners = _POOL(x, windows.layout, windows.table, *divisors, skip, **options)
@@ -91,6 +114,8 @@ def _pool(x: Array, windows: Windows, divisor: Divisor | None) -> tuple[Array, A
 
 def _unpool(y: Array, winners: Array | None, windows: Windows, divisor: Divisor) -> Array:
     is_uneven = type(divisor) is not float
+    if wider := _across_channels(y if winners is None else winners, windows, is_uneven):
+        return _second(_unpool(_last(y), None if winners is None else _last(winners), wider, divisor))
     skip, options = _unpool_options(windows.layout, y.shape, y.itemsize, winners is not None, is_uneven)
     divisors: tuple[Any, ...] = (divisor, 1.0) if is_uneven else (None, 1 / divisor)
     return _UNPOOL(y, winners, windows.layout, windows.table, *divisors, skip, **options)

@@ -92,7 +92,7 @@ class Program:
         self.dtypes = [each.dtype for each in outputs]
         self.input_dtypes = [inputs[place].dtype for place in self.used]
 
-    def run_on_host(self, operands: list[Any], shape: Shape) -> list[Array]:
+    def run_on_host(self, operands: Sequence[Any], shape: Shape) -> list[Array]:
         """On as much at a time as a CPU's cache holds."""
         given = [np.asarray(x, dtype) for x, dtype in zip(operands, self.input_dtypes, strict=True)]
         results, size = [np.empty(shape, dtype) for dtype in self.dtypes], math.prod(shape)

@@ -1,7 +1,7 @@
 """Sums, means and extremes. CuPy's are slow along leading axes, as in the gradient of a bias."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 from tapegraph.kernels import devices, dtypes, fused, launcher, symbols
 from tapegraph.kernels.devices import Array, Shape
 from tapegraph.kernels.elementwise import cast, widen
+from tapegraph.kernels.plans import Operands, planned
 
 _HOW = {"sum": "sum", "mean": "sum", "max": "max", "min": "min"}
 _SMALLEST = 2**12  # below this, CuPy's own costs the host less
@@ -17,32 +18,37 @@ _LONGEST_RUN = 1024  # of float32 additions one after another; NumPy sums a long
 
 def reduce(x: Array, method: str, axes: Shape, keepdims: bool = False) -> Array:
     """The array method of that name. A float keeps its dtype, though 16-bit ones are reduced in float32."""
-    if x.dtype not in dtypes.FLOATS or devices.device_of(x) is symbols.DEVICE:
+    if x.dtype not in dtypes.FLOATS or type(x) is symbols.Symbol:
         return getattr(x, method)(axis=axes, keepdims=keepdims)
-    count = math.prod([x.shape[axis] for axis in axes])
     options = {}
     if not launcher.launches(x):
-        if method in ("sum", "mean") and count > _LONGEST_RUN and _serial_adds(x, axes) > _LONGEST_RUN:
+        if method in ("sum", "mean") and x.size > _LONGEST_RUN and _serial_adds(x, axes) > _LONGEST_RUN:
             options["dtype"] = dtypes.float64
     elif method in _HOW and x.size >= _SMALLEST:
-        divisor = count if method == "mean" else 1
-        (y,) = fused.reduce(fused.identity(x.dtype), [x], x.shape, axes, _HOW[method], divisor, [x.dtype])
-        return y if keepdims else y.squeeze(axes)
+        return _reduce((x,), method, axes, keepdims)[0]
     return cast(getattr(widen(x), method)(axis=axes, keepdims=keepdims, **options), x.dtype)
 
 
+@planned
+def _reduce(operands: Operands, method: str, axes: Shape, keepdims: bool) -> fused.Work:
+    (x,) = operands
+    divisor = math.prod([x.shape[axis] for axis in axes]) if method == "mean" else 1
+    reduction = fused.Reduction(axes, _HOW[method], divisor, [x.dtype], keepdims)
+    return fused.reducing(operands, fused.identity(x.dtype), x.shape, reduction)
+
+
+@planned
 def sums(
-    function: Callable[..., Any],
-    settings: tuple[Any, ...],
-    operands: list[Any],
-    axes: Shape,
-    divisor: float = 1,
-) -> Sequence[Array]:
+    operands: Operands, axes: Shape, divisor: float, function: Callable[..., Any], *settings: Any
+) -> fused.Work:
     """The sums along `axes`, which are kept, of what `fused.apply` would give, over `divisor`."""
-    program, used, shape, like = fused.bound(function, settings, operands)
+    program, shape, like = fused.traced(operands, function, settings)
     if launcher.launches(like) and 0 not in shape:
-        return fused.reduce(program, used, shape, axes, "sum", divisor, program.dtypes)
-    return [reduce(y, "sum", axes, keepdims=True) / divisor for y in fused.run(program, used, shape, like)]
+        reduction = fused.Reduction(axes, "sum", divisor, program.dtypes)
+        return fused.on_used(program, operands, lambda used: fused.reducing(used, program, shape, reduction))
+    return lambda given: [
+        reduce(y, "sum", axes, keepdims=True) / divisor for y in fused.apply(given, function, *settings)
+    ]
 
 
 def norm(x: Array, order: float = 2.0) -> Array:
@@ -54,7 +60,7 @@ def norm(x: Array, order: float = 2.0) -> Array:
             return xp.asarray(abs(flat).max(), np.float64)
         if order == 2 and xp is np:  # without a widened copy
             return np.asarray(np.sqrt(np.einsum("i,i", flat, flat, dtype=np.float64)))
-        (total,) = sums(_power, (), [flat, order], (0,))
+        (total,) = sums([flat, order], (0,), 1, _power)
         return xp.asarray(total.reshape(()) ** (1 / order if x.size else 1))
 
 

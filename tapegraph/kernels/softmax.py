@@ -36,15 +36,15 @@ def surprise(x: Array, labels: Array) -> tuple[Array, Array, Array]:
 
 def mean_loss(losses: Array, labels: Array, is_mean: bool) -> tuple[Array, Array]:
     """Their mean over the labels that count, or their sum; and what that divided by."""
-    total, count = sums(_counted, (), [losses, labels], (0,))
-    total, count = fused.apply(_divided, (is_mean,), total, count)
+    total, count = sums([losses, labels], (0,), 1, _counted)
+    total, count = fused.apply([total, count], _divided, is_mean)
     return total.reshape(()), count
 
 
 def to_logits(x: Array, labels: Array, tops: Array, shares: Array, gy: Array, count: Array | None) -> Array:
     """The gradient, from `gy` for each row or for all, over `count`."""
     rows = [each.reshape(-1, 1) for each in (labels, tops, shares, gy)]
-    return fused.apply(_slope, (), x, _classes(x.shape[1], devices.device_of(x)), *rows, count)[0]
+    return fused.apply([x, _classes(x.shape[1], devices.device_of(x)), *rows, count], _slope)[0]
 
 
 @functools.lru_cache(maxsize=64)

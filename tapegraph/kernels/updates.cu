@@ -1,15 +1,25 @@
 #include "common.cuh"
 
 // An optimizer's step for many tensors in one launch. updates.py has the same rules, and what they mean.
-constexpr int SGD = 0, ADAM = 1, RMSPROP = 2;
+constexpr int SGD = 0, ADAM = 1, RMSPROP = 2, SCALE = 3;
 constexpr int MOST_TENSORS = 64, MOST_STATES = 3, SETTINGS = 8, BLOCK = 256, IN_FLIGHT = 4;
 
+// A block owns BLOCK * IN_FLIGHT neighbouring elements of one tensor.
 struct Tensors {
-    struct {
-        unsigned long long weight, gradient, state[MOST_STATES];  // addresses; 0 for a state that is not kept
-        long long count;
-    } each[MOST_TENSORS];
+    long long count[MOST_TENSORS];
     long long first_block[MOST_TENSORS];  // past the last tensor, more than there are blocks
+    // Addresses; 0 for a state that is not kept.
+    unsigned long long weight[MOST_TENSORS], gradient[MOST_TENSORS], state[MOST_STATES][MOST_TENSORS];
+
+    __device__ int owned_by(long long thread) const {
+        int which = 0;
+        for (int step = MOST_TENSORS / 2; step > 0; step /= 2)
+            if (first_block[which + step] <= thread / BLOCK) which += step;
+        return which;
+    }
+    __device__ long long first_element(int which, long long thread) const {
+        return (thread / BLOCK - first_block[which]) * BLOCK * IN_FLIGHT + thread % BLOCK;
+    }
 };
 
 struct Settings {
@@ -21,7 +31,9 @@ template <int Rule, typename A> __device__ void apply(A& w, A g, A* state, const
     const A sign = s[0], decay = s[1], rate = s[2];
     g *= sign;
     if (decay != 0) g += decay * w;
-    if constexpr (Rule == SGD) {
+    if constexpr (Rule == SCALE) {
+        w *= s[0];
+    } else if constexpr (Rule == SGD) {
         const A momentum = s[3], gain = s[4], is_nesterov = s[5];
         if (kept[0]) {
             state[0] = momentum * state[0] + gain * g;
@@ -48,8 +60,8 @@ template <int Rule, typename A> __device__ void apply(A& w, A g, A* state, const
     }
 }
 
-// A block owns BLOCK * IN_FLIGHT neighbouring elements of one tensor. In a captured step the settings are at
-// `live`, and otherwise in `fixed`. Nothing is written to `none`, which only gives the dtype and the device.
+// The settings are at `live` if that is given, as in a captured step, and otherwise in `fixed`. Nothing is
+// written to `none`, which only gives the dtype and the device.
 template <typename T, int Rule>
 __global__ void update(Tensors tensors, Settings fixed, OPTIONAL const double* live, T* none,
                        long long size) {
@@ -58,34 +70,58 @@ __global__ void update(Tensors tensors, Settings fixed, OPTIONAL const double* l
 #pragma unroll
     for (int k = 0; k < SETTINGS; ++k) settings[k] = live ? live[k] : fixed.values[k];
     for (long long thread : tg::each(size)) {
-        const long long block = thread / BLOCK;
-        int which = 0;
-        for (int step = MOST_TENSORS / 2; step > 0; step /= 2)
-            if (tensors.first_block[which + step] <= block) which += step;
-        const auto own = tensors.each[which];
-        const long long first = (block - tensors.first_block[which]) * BLOCK * IN_FLIGHT + thread % BLOCK;
-        const bool kept[MOST_STATES] = {own.state[0] != 0, own.state[1] != 0, own.state[2] != 0};
+        const int which = tensors.owned_by(thread);
+        const long long first = tensors.first_element(which, thread), count = tensors.count[which];
+        T* const weight = reinterpret_cast<T*>(tensors.weight[which]);
+        const T* const gradient = reinterpret_cast<const T*>(tensors.gradient[which]);
+        A* states[MOST_STATES];
+        bool kept[MOST_STATES];
+#pragma unroll
+        for (int n = 0; n < MOST_STATES; ++n) {
+            states[n] = reinterpret_cast<A*>(tensors.state[n][which]);
+            kept[n] = states[n] != nullptr;
+        }
 
         A w[IN_FLIGHT], g[IN_FLIGHT], state[IN_FLIGHT][MOST_STATES];
 #pragma unroll
         for (int k = 0; k < IN_FLIGHT; ++k) {
             const long long i = first + k * BLOCK;
-            if (i >= own.count) continue;
-            w[k] = reinterpret_cast<const T*>(own.weight)[i];
-            g[k] = reinterpret_cast<const T*>(own.gradient)[i];
+            if (i >= count) continue;
+            w[k] = weight[i];
+            g[k] = gradient[i];
 #pragma unroll
-            for (int n = 0; n < MOST_STATES; ++n)
-                state[k][n] = kept[n] ? reinterpret_cast<const A*>(own.state[n])[i] : 0;
+            for (int n = 0; n < MOST_STATES; ++n) state[k][n] = kept[n] ? states[n][i] : 0;
         }
 #pragma unroll
         for (int k = 0; k < IN_FLIGHT; ++k) {
             const long long i = first + k * BLOCK;
-            if (i >= own.count) continue;
+            if (i >= count) continue;
             apply<Rule>(w[k], g[k], state[k], kept, settings);
-            reinterpret_cast<T*>(own.weight)[i] = w[k];
+            weight[i] = w[k];
 #pragma unroll
             for (int n = 0; n < MOST_STATES; ++n)
-                if (kept[n]) reinterpret_cast<A*>(own.state[n])[i] = state[k][n];
+                if (kept[n]) states[n][i] = state[k][n];
         }
+    }
+}
+
+// A warp gives the sum of its weights' magnitudes to the power `order`, or the largest magnitude.
+template <typename T>
+__global__ void powers(Tensors tensors, const T* none, double order, bool is_largest, double* totals,
+                       long long size) {
+    const auto combine = [&](double a, double b) { return !is_largest ? a + b : b > a || b != b ? b : a; };
+    for (long long thread : tg::each(size)) {
+        const int which = tensors.owned_by(thread);
+        const long long first = tensors.first_element(which, thread), count = tensors.count[which];
+        const T* const weight = reinterpret_cast<const T*>(tensors.weight[which]);
+        double total = 0;
+#pragma unroll
+        for (int k = 0; k < IN_FLIGHT; ++k) {
+            const double x =
+                first + k * BLOCK < count ? fabs(double(tg::Acc<T>(weight[first + k * BLOCK]))) : 0;
+            total = combine(total, order == 2 ? x * x : is_largest ? x : pow(x, order));
+        }
+        total = across_lanes<WARP>(total, combine);
+        if (thread % WARP == 0) totals[thread / WARP] = total;
     }
 }

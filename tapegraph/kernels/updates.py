@@ -1,76 +1,128 @@
-"""The optimizers' rules. On a GPU one launch serves many tensors, since each would cost more than its work.
+"""The optimizers' rules, and clipping. On a GPU one launch serves many tensors, most of which are small.
 
 A rule's settings begin with the gradient's sign, the weight decay that is added to it, and the rate.
 """
 
 import array
+import functools
+import itertools
+import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from tapegraph.kernels import copying, devices, launcher, recording
+from tapegraph.kernels import copying, devices, dtypes, launcher, recording, reduce
 from tapegraph.kernels.binding import Struct
-from tapegraph.kernels.common import address
+from tapegraph.kernels.common import WARP, address
 from tapegraph.kernels.devices import Array
 from tapegraph.kernels.elementwise import widen
 from tapegraph.kernels.launcher import Kernel
 
-SGD, ADAM, RMSPROP = range(3)
+Column = list[Array]  # one for each parameter
+
+SGD, ADAM, RMSPROP, _SCALE = range(4)
 
 _MOST_TENSORS, _MOST_STATES, _SETTINGS, _BLOCK, _IN_FLIGHT = 64, 3, 8, 256, 4
-_NEVER = struct.pack("q", 2**62)  # as a first block
+_COLUMN_BYTES = 8 * _MOST_TENSORS
+_NEVER = 2**62  # as a first block
 _CACHED_ELEMENTS = 2**16
 
 
-class Job(NamedTuple):
-    weight: Array
-    gradient: Array
-    states: Sequence[Array | None]  # row-major, in the dtype of the weight's arithmetic; None if not kept
+def update(
+    rule: int, weights: Column, gradients: Column, states: list[Column | None], advance: recording.Fill
+) -> None:
+    """Change weights of one dtype and device, and their states. `advance` gives this step's settings.
 
-
-def update(rule: int, jobs: list[Job], advance: recording.Fill) -> None:
-    """Change weights of one dtype and device, and their states. `advance` gives this step's settings."""
+    States are row-major, in the dtype of the weights' arithmetic, and None if the rule does without.
+    """
 
     def padded() -> Sequence[float]:
         return [*advance(), *[0.0] * _SETTINGS][:_SETTINGS]
 
     settings, live = recording.live(padded, _SETTINGS, np.float64)
-    if not launcher.launches(jobs[0].weight):
-        for job in jobs:
-            _update_on_host(rule, job, settings)
+    if launcher.launches(weights[0]):
+        _launch(rule, weights, gradients, states, settings, live)
         return
-    fixed, none = (
-        Struct.of_bytes(struct.pack(f"{_SETTINGS}d", *settings)),
-        devices.xp_of(jobs[0].weight).empty(0, jobs[0].weight.dtype),
-    )
-    for start in range(0, len(jobs), _MOST_TENSORS):
-        given = jobs[start : start + _MOST_TENSORS]
-        packed: list[Any] = [
-            (copying.packed(job.weight), copying.packed(job.gradient), *job.states) for job in given
-        ]
-        table, blocks = array.array("Q"), array.array("Q", [0])
-        for row in packed:
-            table.extend([0 if x is None else address(x) for x in row])
-            table.extend([0] * (2 + _MOST_STATES - len(row)) + [row[0].size])
-            blocks.append(blocks[-1] - (-row[0].size // (_BLOCK * _IN_FLIGHT)))
-        size, spare = blocks.pop() * _BLOCK, _MOST_TENSORS - len(given)
-        tensors = Struct.of_bytes(
-            table.tobytes() + bytes(8 * (3 + _MOST_STATES) * spare) + blocks.tobytes() + _NEVER * spare
-        )
-        _UPDATE(tensors, fixed, live, out=none, size=size, block=_BLOCK, Rule=rule)
-        for job, (weight, *_) in zip(given, packed, strict=True):
-            if weight is not job.weight:
-                job.weight[...] = weight
+    for i, (weight, gradient) in enumerate(zip(weights, gradients, strict=True)):
+        _update_on_host(rule, weight, gradient, [each and each[i] for each in states], settings)
 
 
-def _update_on_host(rule: int, job: Job, settings: Sequence[float]) -> None:
+def scale(arrays: Column, factor: Array) -> None:
+    """Multiply arrays of one dtype and device, in place, by a 0-d float64 array."""
+    if launcher.launches(factor):
+        _launch(_SCALE, arrays, arrays, [], [0.0] * _SETTINGS, factor.repeat(_SETTINGS))
+        return
+    for x in arrays:
+        x[...] = widen(x) * factor.astype(dtypes.accumulator(x.dtype))
+
+
+def norm(arrays: Column, order: float) -> Array:
+    """Of all the elements of arrays of one dtype and device, in float64, and left on the device."""
+    xp = devices.xp_of(arrays[0])
+    if not launcher.launches(arrays[0]):
+        return reduce.norm(xp.stack([reduce.norm(x, order) for x in arrays]), order)
+    packed, none = _packed(arrays), xp.empty(0, arrays[0].dtype)
+    parts = [
+        _POWERS(table, none, order, order == math.inf, shape=(size // WARP,), size=size, block=_BLOCK)
+        for table, size in _tables([packed])
+    ]
+    powers = parts[0] if len(parts) == 1 else copying.concatenate(parts, 0)
+    if order == math.inf:
+        return reduce.norm(powers, order)
+    return xp.asarray(reduce.reduce(powers, "sum", (0,)) ** (1 / order))
+
+
+def _launch(
+    rule: int,
+    weights: Column,
+    gradients: Column,
+    states: list[Column | None],
+    settings: Sequence[float],
+    live: Array | None,
+) -> None:
+    fixed = Struct.of_bytes(struct.pack(f"{_SETTINGS}d", *settings))
+    none = devices.xp_of(weights[0]).ndarray(0, weights[0].dtype)
+    columns = [packed := _packed(weights), _packed(gradients), *states]
+    for table, size in _tables(columns):
+        _UPDATE(table, fixed, live, out=none, size=size, block=_BLOCK, Rule=rule)
+    for weight, copy in zip(weights, packed, strict=True):
+        if copy is not weight:
+            weight[...] = copy
+
+
+def _packed(arrays: Column) -> Column:
+    return [x if x.flags.c_contiguous else copying.copy(x) for x in arrays]
+
+
+def _tables(columns: list[Any]) -> Iterator[tuple[Struct, int]]:
+    """updates.cu's `Tensors` for as many rows at a time as it holds, each with its number of threads."""
+    is_gpu = devices.is_gpu_array(columns[0][0])
+    for start in range(0, len(columns[0]), _MOST_TENSORS):
+        rows, addresses = slice(start, start + _MOST_TENSORS), b""
+        for column in columns:
+            found = () if column is None else [x.data.ptr if is_gpu else address(x) for x in column[rows]]
+            addresses += array.array("Q", found).tobytes().ljust(_COLUMN_BYTES, b"\0")
+        extents, size = _extents(*[x.size for x in columns[0][rows]])
+        yield Struct.of_bytes(extents + addresses.ljust((2 + _MOST_STATES) * _COLUMN_BYTES, b"\0")), size
+
+
+@functools.lru_cache(maxsize=256)
+def _extents(*counts: int) -> tuple[bytes, int]:
+    *firsts, blocks = itertools.accumulate([-(-n // (_BLOCK * _IN_FLIGHT)) for n in counts], initial=0)
+    spare = _MOST_TENSORS - len(counts)
+    return array.array("q", [*counts, *[0] * spare, *firsts, *[_NEVER] * spare]).tobytes(), blocks * _BLOCK
+
+
+def _update_on_host(
+    rule: int, weight: Array, gradient: Array, states: list[Any], settings: Sequence[float]
+) -> None:
     """In place, and on as much at a time as a CPU's cache holds."""
     sign, decay, rate, *rest = settings
-    weight, gradient = np.atleast_1d(job.weight, job.gradient)
-    states = [x if x is None else np.atleast_1d(x) for x in job.states]
+    weight, gradient = np.atleast_1d(weight, gradient)
+    states = [x if x is None else np.atleast_1d(x) for x in states]
     many = max(1, _CACHED_ELEMENTS * len(weight) // max(weight.size, 1))
     for start in range(0, len(weight), many):
         part = slice(start, start + many)
@@ -126,4 +178,6 @@ def _rmsprop(w: Array, g: Array, states: list[Array], rate: float, *settings: fl
 
 
 _RULES = _sgd, _adam, _rmsprop
-_UPDATE = Kernel(Path(__file__).with_suffix(".cu"))
+_SOURCE = Path(__file__).with_suffix(".cu")
+_UPDATE = Kernel(_SOURCE, "update")
+_POWERS = Kernel(_SOURCE, "powers")

@@ -30,6 +30,9 @@ def per_axis(name: str, value: Any, ndim: int, least: int = 1) -> Shape:
     """A setting given as one integer, or one for each of `ndim` axes."""
     if type(value) is int and least <= value <= _SETTING_LIMIT:
         return (value,) * ndim
+    is_plain = type(value) is tuple and len(value) == ndim and set(map(type, value)) == {int}
+    if is_plain and least <= min(value) <= max(value) <= _SETTING_LIMIT:
+        return value  # type: ignore[no-any-return]
     try:
         values = tuple(map(operator.index, value if np.iterable(value) else [value]))
     except TypeError:

@@ -7,8 +7,9 @@ from types import CodeType
 from tapegraph.engine.create import as_tensor
 from tapegraph.engine.errors import named
 from tapegraph.engine.op import Result, op
+from tapegraph.engine.state import local
 from tapegraph.engine.tensor import Operand, Tensor
-from tapegraph.kernels import dtypes
+from tapegraph.kernels import dtypes, fused, symbols
 from tapegraph.kernels import softmax as kernels
 from tapegraph.ops import checks
 from tapegraph.ops.compare import clip, keep
@@ -16,7 +17,7 @@ from tapegraph.ops.creation import ones_like
 from tapegraph.ops.fusion import fusing
 from tapegraph.ops.joining import split
 from tapegraph.ops.maths import erf, exp, expm1, log1p, sigmoid, tanh
-from tapegraph.ops.operands import apply, narrow, tensors, wide
+from tapegraph.ops.operands import apply, narrow, tensors, wide, with_first
 
 _Function = Callable[..., Tensor]
 
@@ -29,11 +30,21 @@ _GELU_CUBIC = 0.044715 * _GELU_LINEAR
 def relu(x: Operand) -> Result:
     """`maximum(x, 0)`, but with gradient 0 at 0."""
     y = apply("maximum", x, 0)
-    return y, lambda gy: _relu_backward(y, gy)
+    return y, with_first(_relu_backward, y)
 
 
-# With `y` first, the gradient lies in memory as that does.
-_relu_backward = fusing(lambda y, gy: keep(gy, y != 0), "relu_backward")
+def _relu_backward(y: Tensor, gy: Tensor) -> Tensor:
+    if local.state.graphs or y._device is symbols.DEVICE:
+        return keep(gy, y != 0)
+    return Tensor(
+        fused.apply((y._data, gy._data), _passed)[0]
+    )  # with `y` first, it lies in memory as that does
+
+
+def _passed(y: symbols.Symbol, gy: symbols.Symbol) -> symbols.Symbol:
+    return symbols.where(symbols.call("not_equal", y, 0), gy, 0)
+
+
 _curves: dict[CodeType, tuple[_Function, _Function]] = {}
 
 

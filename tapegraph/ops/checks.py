@@ -77,21 +77,22 @@ def index_operand(value: Operand, device: str) -> Tensor:
 
 
 def require_float(x: Tensor, what: str = "input") -> None:
-    if x.dtype not in dtypes.FLOATS:
+    if x._data.dtype not in dtypes.FLOATS:
         raise TypeError(f"expected a float {what}, got {x.dtype}; convert it with astype('float32')")
 
 
 def require_weights(x: Tensor, weight: Tensor, bias: Tensor | None, outputs: Shape | None = None) -> None:
     """A layer's input, weight and bias have one float dtype, and there is a bias for each output."""
+    dtype = weight._data.dtype
     require_float(weight, "weight")
     for what, other in ("an input", x), ("a bias", bias):
-        if other is not None and other.dtype != weight.dtype and not mixes(other.dtype, weight.dtype):
+        if other is not None and other._data.dtype != dtype and not mixes(other.dtype, dtype):
             raise TypeError(
                 f"expected {what} of the weight's dtype, {weight.dtype}, got {other.dtype}; "
                 f"convert it with astype('{weight.dtype}'), or the layer with its to()"
             )
-    outputs = weight.shape[:1] if outputs is None else outputs
-    if bias is not None and bias.shape != outputs:
+    outputs = weight._data.shape[:1] if outputs is None else outputs
+    if bias is not None and bias._data.shape != outputs:
         raise ValueError(f"expected a bias of shape {outputs}, got {bias.shape}")
 
 

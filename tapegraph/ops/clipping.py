@@ -4,15 +4,15 @@ import math
 import warnings
 from collections.abc import Iterable, Iterator
 
+from tapegraph.engine import journal, writes
 from tapegraph.engine.errors import named
 from tapegraph.engine.state import no_grad
 from tapegraph.engine.tensor import Tensor
-from tapegraph.kernels import devices, dtypes
-from tapegraph.kernels.reduce import norm
+from tapegraph.kernels import devices, dtypes, updates
+from tapegraph.kernels.devices import Array
 from tapegraph.ops.compare import minimum
 from tapegraph.ops.creation import zeros
 from tapegraph.ops.joining import stack
-from tapegraph.ops.operands import wide
 
 _GUARD = 1e-6  # PyTorch's, against a norm of 0
 
@@ -36,13 +36,21 @@ def clip_grad_norm_(
         )
     if not gradients:
         return zeros(())
-    total = _norm(stack([_norm(each, order).to(gradients[0].device) for each in gradients]), order)
+    alike: dict[tuple[str, dtypes.DType], list[Array]] = {}
+    for each in gradients:
+        alike.setdefault((each.device, each.dtype), []).append(each.data)
+    norms = [_norm(arrays, order).to(gradients[0].device) for arrays in alike.values()]
+    total = norms[0] if len(norms) == 1 else _norm([stack(norms).data], order)
     if error_if_nonfinite and not math.isfinite(total.item()):
         raise RuntimeError(f"the gradients' norm is {total.item()}; tg.Graph(check_nan=True) finds the cause")
     scale = minimum(max_norm / (total + _GUARD), 1.0)
-    if scale.device != devices.CPU or scale.data != 1:
-        for each in gradients:
-            each.assign(wide(each) * scale.to(each.device).astype(dtypes.accumulator(each.dtype)))
+    for (device, _), arrays in alike.items():
+        if device != devices.CPU or scale.to(device).data != 1:
+            for array in arrays:
+                journal.before_write(array)
+            with devices.use(device):
+                updates.scale(arrays, scale.to(device).data)
+            writes.stamp(*arrays)
     return total.astype(dtypes.accumulator(gradients[0].dtype))
 
 
@@ -74,5 +82,6 @@ def _gradients(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
     return [x.grad for x in dict.fromkeys(given) if x.grad is not None]
 
 
-def _norm(x: Tensor, order: float) -> Tensor:
-    return Tensor(norm(x.data, order))
+def _norm(arrays: list[Array], order: float) -> Tensor:
+    with devices.use(devices.device_of(arrays[0])):
+        return Tensor(updates.norm(arrays, order))

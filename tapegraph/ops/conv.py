@@ -2,8 +2,11 @@
 
 from tapegraph.engine.op import Result, op
 from tapegraph.engine.precision import allows_tf32, lowered
+from tapegraph.engine.state import local
 from tapegraph.engine.tensor import Operand, Tensor
 from tapegraph.kernels import conv as kernels
+from tapegraph.kernels import devices
+from tapegraph.kernels.reduce import reduce
 from tapegraph.kernels.window import Layout, PerAxis, per_axis, sliding, transposed
 from tapegraph.ops import checks, operands
 from tapegraph.ops.dimensions import Form, in_dimensions, recorded_as
@@ -25,13 +28,17 @@ def _conv(
     `padding` adds zeros: that many on each side, none for "valid", or enough to keep the size for "same".
     """
     x, weight, bias = _checked(form, x, weight, bias, groups, is_transposed=False)
-    sides = padding_of(padding, weight.shape[2:], stride, dilation)
-    images = x if x.ndim == weight.ndim else x[None]
-    if any(before != after for before, after in sides):
-        images = pad(images, [(0, 0), (0, 0), *((0, after - before) for before, after in sides)])
-    window = sliding(images.shape[2:], weight.shape[2:], stride, [before for before, _ in sides], dilation)
-    y = _forward(images, weight, bias, window.layout, groups)
-    return y if images.ndim == x.ndim else y[0]
+    kernel, is_batched = weight.shape[2:], x.ndim == weight.ndim
+    images = x if is_batched else x[None]
+    if isinstance(padding, str):
+        sides = padding_of(padding, kernel, stride, dilation)
+        padding = [before for before, _ in sides]
+        if any(before != after for before, after in sides):
+            images = pad(images, [(0, 0), (0, 0), *((0, after - before) for before, after in sides)])
+    y = _forward(
+        images, weight, bias, sliding(images.shape[2:], kernel, stride, padding, dilation).layout, groups
+    )
+    return y if is_batched else y[0]
 
 
 def _conv_transpose(
@@ -65,8 +72,7 @@ conv_transpose1d, conv_transpose2d, conv_transpose3d = (in_dimensions(_conv_tran
 def _checked(
     form: Form, x: Operand, weight: Operand, bias: Operand | None, groups: int, is_transposed: bool
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    x, weight = operands.tensors(x, weight)
-    x, weight, bias = lowered(x, weight, operands.like(weight, bias))
+    x, weight, bias = lowered(*operands.layer_tensors(x, weight, bias))
     if weight.ndim != form.ndim + 2 or x.ndim - form.ndim not in (1, 2):
         raise ValueError(
             f"expected an input (N, C, {form.axes}) or (C, {form.axes}) and a weight with "
@@ -131,12 +137,15 @@ def _tf32(x: Tensor) -> bool:
 
 
 def _to_bias(gy: Tensor) -> Tensor:
-    return gy.sum((0, *range(2, gy.ndim)))
+    axes = (0, *range(2, gy._data.ndim))
+    if local.state.graphs or not devices.is_current(gy._device):
+        return gy.sum(axes)
+    return Tensor(reduce(gy._data, "sum", axes))
 
 
 def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, window: Layout, groups: int = 1) -> Result:
     y = kernels.convolve(
-        x.data, weight.data, None if bias is None else bias.data, window, groups, _tf32(weight)
+        x._data, weight._data, None if bias is None else bias._data, window, groups, _tf32(weight)
     )
     return Tensor(y), (
         lambda gy: _transpose(gy, weight, None, window, groups),
@@ -147,7 +156,7 @@ def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, window: Layout, gr
 
 def _image_adjoint(y: Tensor, weight: Tensor, bias: Tensor | None, window: Layout, groups: int = 1) -> Result:
     x = kernels.image_adjoint(
-        y.data, weight.data, None if bias is None else bias.data, window, groups, _tf32(weight)
+        y._data, weight._data, None if bias is None else bias._data, window, groups, _tf32(weight)
     )
     return Tensor(x), (
         lambda gx: _forward(gx, weight, None, window, groups),
@@ -158,7 +167,7 @@ def _image_adjoint(y: Tensor, weight: Tensor, bias: Tensor | None, window: Layou
 
 @op(higher_order=True)
 def _conv_filter_adjoint(x: Tensor, y: Tensor, window: Layout, groups: int = 1) -> Result:
-    return Tensor(kernels.filter_adjoint(x.data, y.data, window, groups, _tf32(x))), (
+    return Tensor(kernels.filter_adjoint(x._data, y._data, window, groups, _tf32(x))), (
         lambda gw: _transpose(y, gw, None, window, groups),
         lambda gw: _forward(x, gw, None, window, groups),
     )

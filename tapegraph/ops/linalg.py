@@ -11,10 +11,13 @@ from tapegraph.engine.precision import allows_tf32, autocasts
 from tapegraph.engine.state import local
 from tapegraph.engine.tensor import Operand, Tensor
 from tapegraph.kernels import blas, copying, devices
+from tapegraph.kernels.devices import Array
+from tapegraph.kernels.reduce import reduce
 from tapegraph.ops import checks, operands
 from tapegraph.ops.compare import keep
 from tapegraph.ops.creation import arange
 from tapegraph.ops.layout import moveaxis
+from tapegraph.ops.operands import with_first
 
 
 @autocasts
@@ -72,26 +75,38 @@ def dot(a: Operand, b: Operand) -> Tensor:
 @op(higher_order=True)
 def linear(x: Operand, weight: Operand, bias: Operand | None = None) -> Result:
     """`x @ weight.T + bias`, for x (..., in), weight (out, in) and bias (out,)."""
-    x, weight = operands.tensors(x, weight)
-    bias = operands.like(weight, bias)
-    if weight.ndim != 2 or x.shape[-1:] != weight.shape[1:]:
+    x, weight, bias = operands.layer_tensors(x, weight, bias)
+    rows, matrix = x._data, weight._data
+    if matrix.ndim != 2 or rows.shape[-1:] != matrix.shape[1:]:
         raise ValueError(f"expected an input (..., n) and a weight (m, n), got {x.shape} and {weight.shape}")
     checks.require_weights(x, weight, bias)
-    rows = copying.reshape(x.data, (math.prod(x.shape[:-1]), x.shape[-1]))
-    y = blas.affine(rows, weight.data, None if bias is None else bias.data, allows_tf32())
-    result = Tensor(y.reshape(*x.shape[:-1], len(weight)))
-    return result, (
-        lambda gy: _product(gy, weight, False),
-        lambda gy: _product(_as_rows(gy), _as_rows(x), True),
-        lambda gy: _as_rows(gy).sum(0),
+    y = blas.affine(_rows_of(rows), matrix, None if bias is None else bias._data, allows_tf32())
+    return Tensor(y if rows.ndim == 2 else y.reshape(*rows.shape[:-1], len(matrix))), (
+        with_first(_to_input, weight),
+        with_first(_to_weight, x),
+        _to_bias,
     )
 
 
-def _product(a: Tensor, b: Tensor, is_transposed: bool) -> Tensor:
-    """`a @ b` or `a.T @ b`, without the cost of ops if nothing records."""
-    if local.state.graphs or not devices.is_current(a._device):
-        return (a.mT if is_transposed else a) @ b
-    return Tensor(blas.matmul(a._data.T if is_transposed else a._data, b._data, allows_tf32()))
+def _rows_of(x: Array) -> Array:
+    return x if x.ndim == 2 else copying.reshape(x, (math.prod(x.shape[:-1]), x.shape[-1]))
+
+
+# Where nothing records, these three spare the cost of ops.
+def _to_input(weight: Tensor, gy: Tensor) -> Tensor:
+    return gy @ weight if local.state.graphs else Tensor(blas.matmul(gy._data, weight._data, allows_tf32()))
+
+
+def _to_weight(x: Tensor, gy: Tensor) -> Tensor:
+    if local.state.graphs or not devices.is_current(x._device):
+        return _as_rows(gy).mT @ _as_rows(x)
+    return Tensor(blas.matmul(_rows_of(gy._data).T, _rows_of(x._data), allows_tf32()))
+
+
+def _to_bias(gy: Tensor) -> Tensor:
+    if local.state.graphs or not devices.is_current(gy._device):
+        return _as_rows(gy).sum(0)
+    return Tensor(reduce(_rows_of(gy._data), "sum", (0,)))
 
 
 def _triangle(x: Operand, k: int, is_lower: bool) -> Result:

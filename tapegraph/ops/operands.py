@@ -89,6 +89,11 @@ def apply(
                     return Tensor(function(array, b))
                 elif type(b) is int:
                     return Tensor(function(array, float(b)))  # CuPy refuses a huge one
+            elif dtype in FLOATS and a._device is not CPU and fused.suits(array):
+                if b is ... or type(b) is float or type(b) is int:
+                    return Tensor(fused.evaluate(name, dtype, [array] if b is ... else [array, float(b)]))
+                if isinstance(b, Tensor) and b._data.dtype is dtype:
+                    return Tensor(fused.evaluate(name, dtype, [array, b._data]))
         elif (
             (type(a) is float or type(a) is int)
             and isinstance(b, Tensor)
@@ -131,6 +136,15 @@ def narrow(y: Tensor, dtype: DType) -> Tensor:
 def like(x: Tensor, operand: Operand | None) -> Any:
     """An optional operand as a tensor to use with `x`."""
     return None if operand is None else tensors(x, operand)[1]
+
+
+def layer_tensors(x: Operand, weight: Operand, bias: Operand | None) -> tuple[Tensor, Tensor, Tensor | None]:
+    """`tensors`, for a layer's operands."""
+    are_ready = isinstance(x, Tensor) and isinstance(weight, Tensor) and x._device == weight._device
+    if are_ready and (bias is None or (isinstance(bias, Tensor) and bias._device == x._device)):  # type: ignore[union-attr]
+        return x, weight, bias  # type: ignore[return-value]
+    x, weight = tensors(x, weight)
+    return x, weight, like(weight, bias)
 
 
 def tensors(*operands: Operand) -> list[Tensor]:

@@ -1,6 +1,7 @@
 """What every optimizer shares: parameter groups, state, and the step."""
 
 import functools
+import itertools
 import operator
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -98,27 +99,29 @@ class Optimizer:
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update each parameter that has a gradient. `closure` is called first, and its result returned."""
         loss = None if closure is None else closure()
-        if all(p.grad is None for p in self._parameters()):
-            warnings.warn(
-                f"{self._name}.step: no parameter has a gradient; call g.backward(loss) first", stacklevel=2
-            )
         turns: dict[int, int] = {}  # two parameters that hold one array cannot be updated at once
         batches: list[tuple[Group, list[Tensor]]] = []
+        constants = []
         for group in self.param_groups:
             alike: dict[object, list[Tensor]] = {}
             for p in group["params"]:
-                if p.grad is None:
-                    if type(p) is Tensor and p._kind != LEAF:  # a frozen Parameter is deliberate
-                        warnings.warn(
-                            f"{self._name}.step: a tensor of shape {p.shape} is a constant, so it is not "
-                            "trained. Scaling or moving a leaf gives one; set requires_grad=True afterwards",
-                            stacklevel=2,
-                        )
-                    continue
-                devices.require_writable(p._data)
-                turn = turns[id(p._data)] = turns.get(id(p._data), 0) + 1
-                alike.setdefault((p._device, p._data.dtype, self._steps_taken(p), turn), []).append(p)
+                if p.grad is not None:
+                    devices.require_writable(array := p._data)
+                    turn = turns[id(array)] = turns.get(id(array), 0) + 1
+                    alike.setdefault((p._device, array.dtype, self._steps_taken(p), turn), []).append(p)
+                elif type(p) is Tensor and p._kind != LEAF:  # a frozen Parameter is deliberate
+                    constants.append(p)
             batches += [(group, each) for each in alike.values()]
+        if not batches:
+            warnings.warn(
+                f"{self._name}.step: no parameter has a gradient; call g.backward(loss) first", stacklevel=2
+            )
+        for p in constants:
+            warnings.warn(
+                f"{self._name}.step: a tensor of shape {p.shape} is a constant, so it is not "
+                "trained. Scaling or moving a leaf gives one; set requires_grad=True afterwards",
+                stacklevel=2,
+            )
         for group, parameters in batches:
             with devices.use(parameters[0]._device):
                 self._update(group, parameters)
@@ -129,14 +132,11 @@ class Optimizer:
 
     def _update(self, group: Group, parameters: list[Tensor]) -> None:
         """Parameters of one dtype and device, that have taken as many steps as each other."""
-        names, taken, jobs = self._kept(group), self._steps_taken(parameters[0]), []
-        states, step = [self.state.setdefault(p, {}) for p in parameters], recording.local.step
-        for p, state in zip(parameters, states, strict=True):
-            assert p._grad is not None
-            kept = [None if name is None else _ready(state, name, p) for name in names]
-            jobs.append(updates.Job(p._data, p._grad._data, [None if x is None else x._data for x in kept]))
-            if step is not None and p._device != devices.CPU:
-                step.uses(p._device, [p, *kept])
+        taken, step = self._steps_taken(parameters[0]), recording.local.step
+        states = [self.state.setdefault(p, {}) for p in parameters]
+        kept = [name and _ready(states, name, parameters) for name in self._kept(group)]
+        if step is not None and parameters[0]._device != devices.CPU:
+            step.uses(parameters[0]._device, itertools.chain(parameters, *filter(None, kept)))
 
         def advance() -> Sequence[float]:
             number = (states[0].get("step", 0) if self._counts_steps else taken) + 1
@@ -144,9 +144,15 @@ class Optimizer:
                 state["step"] = number
             return -1.0 if group["maximize"] else 1.0, *map(float, self._settings(group, number))
 
-        updates.update(self._rule, jobs, advance)
-        for p in parameters:
-            writes.stamp(p._data)
+        weights, gradients = [p._data for p in parameters], [p._grad._data for p in parameters]  # type: ignore[union-attr]
+        updates.update(
+            self._rule,
+            weights,
+            gradients,
+            [[x._data for x in each] if each else None for each in kept],
+            advance,
+        )
+        writes.stamp(*weights)
         if step is not None:
             step.guards.append(functools.partial(self._is_in_step, parameters, list(map(dict, states))))
             step.guards.append(lambda: all(map(operator.is_, map(self.state.get, parameters), states)))
@@ -219,20 +225,19 @@ class Optimizer:
         raise NotImplementedError
 
 
-def _ready(state: dict[str, Any], name: str, p: Tensor) -> Tensor:
-    """A running value, which starts at 0, and follows a parameter that has been moved."""
-    x: Tensor | None = state.get(name)
-    if x is None and recording.capturing():
-        raise RuntimeError("a parameter has its first gradient, though it had none in the step's first call")
-    if x is None:
-        x = state[name] = Tensor(devices.xp_on(p._device).zeros(p.shape, dtypes.accumulator(p.dtype)))
-    elif (
-        x._device != p._device
-        or x._data.dtype != dtypes.accumulator(p._data.dtype)
-        or not x._data.flags.c_contiguous
-    ):
-        x = state[name] = Tensor(copying.packed(_follow({name: x}, p)[name]._data))
-    return x
+def _ready(states: list[dict[str, Any]], name: str, parameters: list[Tensor]) -> list[Tensor]:
+    """A running value of each, which starts at 0, and follows a parameter that has been moved."""
+    device, dtype = parameters[0]._device, dtypes.accumulator(parameters[0]._data.dtype)
+    for state, p in zip(states, parameters, strict=True):
+        if (x := state.get(name)) is None:
+            if recording.capturing():
+                raise RuntimeError(
+                    "a parameter has its first gradient, though it had none in the step's first call"
+                )
+            state[name] = Tensor(devices.xp_on(device).zeros(p.shape, dtype))
+        elif x._device != device or x._data.dtype != dtype or not x._data.flags.c_contiguous:
+            state[name] = Tensor(copying.packed(_follow({name: x}, p)[name]._data))
+    return [state[name] for state in states]
 
 
 def _follow(state: Mapping[str, Any], p: Tensor, copy: bool = False) -> dict[str, Any]:

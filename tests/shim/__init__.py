@@ -37,10 +37,10 @@ def install(monkeypatch, folder, on_compile):
 
     monkeypatch.setattr(launcher, "launches", lambda array: True)
     monkeypatch.setattr(launcher, "_compile", compile_for_host)
-    monkeypatch.setattr(launcher, "_allocate", _poisoned)
+    monkeypatch.setattr(launcher, "_allocator", lambda like: _poisoned)
 
 
-def _poisoned(like, shape, dtype):
+def _poisoned(shape, dtype):
     array = np.empty(shape, dtype)
     _bytes_of(array)[:] = POISON
     return array
