@@ -2,10 +2,12 @@ import argparse
 import contextlib
 
 import tapegraph as tg
-from benchmarks import msd, small, spatial, training
+from benchmarks import msd, phase, small, spatial, training
 from benchmarks.harness import COMPILED, FLOOR, OURS, describe_machine, measure
 
-WORKLOADS = {each.name: each for family in (small, spatial, msd, training) for each in family.WORKLOADS}
+WORKLOADS = {
+    each.name: each for family in (small, phase, spatial, msd, training) for each in family.WORKLOADS
+}
 
 
 def main() -> None:

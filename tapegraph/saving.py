@@ -14,6 +14,7 @@ from tapegraph.engine.errors import named
 from tapegraph.engine.tensor import LEAF, Tensor
 from tapegraph.files import write_atomically
 from tapegraph.kernels import devices, dtypes
+from tapegraph.kernels.elementwise import joined, parts
 from tapegraph.nn.module import Parameter
 
 _VERSION = 1
@@ -21,7 +22,7 @@ _METADATA_KEY = "tapegraph"
 _DEEPEST = 100
 _DICTS: dict[str, Any] = {"dict": dict, "OrderedDict": OrderedDict}
 _SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple}
-_DTYPES = {"BOOL": dtypes.bool_, "BF16": dtypes.bfloat16} | {
+_DTYPES = {"BOOL": dtypes.bool_, "BF16": dtypes.bfloat16, "C64": dtypes.complex64} | {
     f"{dtype.kind.upper()}{8 * dtype.itemsize}": dtype for dtype in dtypes.SUPPORTED if dtype.kind in "iuf"
 }
 
@@ -95,6 +96,8 @@ class _Encoder:
             raise ValueError(f"expected at most {_DEEPEST} levels of nesting; does {where} contain itself?")
         if value is None or kind in (bool, int, float, str):
             return value
+        if kind is complex:
+            return {"type": "complex", "items": [value.real, value.imag]}
         if kind in _SEQUENCES.values():
             return {
                 "type": kind.__name__,
@@ -124,16 +127,20 @@ class _Encoder:
         name = ".".join(map(str, path)).encode(errors="replace").decode() or "value"
         while name in self.arrays or name == "__metadata__":
             name += "_"
-        array = value._data if isinstance(value, Tensor) else value
+        array = value._array if isinstance(value, Tensor) else value
         host = np.asarray(array) if isinstance(array, np.generic) else devices.to_host(array)
-        self.arrays[name] = np.asarray(host, checked_dtype(host), order="C")  # safetensors ignores strides
+        host = np.asarray(host, checked_dtype(host), order="C")  # safetensors ignores strides
+        node: dict[str, Any] = {"entry": name}
+        if host.dtype == dtypes.complex128:  # which safetensors lacks
+            host, node["pairs"] = parts(host), True
+        self.arrays[name] = host
         if isinstance(value, Tensor):
             kind = "Parameter" if isinstance(value, Parameter) else "Tensor"
-            return {"type": kind, "entry": name, "requires_grad": value._kind == LEAF, "name": value.name}
+            return {"type": kind, **node, "requires_grad": value._kind == LEAF, "name": value.name}
         kind = (
             "scalar" if isinstance(value, np.generic) else "cupy" if devices.is_gpu_array(value) else "numpy"
         )
-        return {"type": kind, "entry": name}
+        return {"type": kind, **node}
 
 
 class _Decoder:
@@ -145,6 +152,8 @@ class _Decoder:
         if not isinstance(node, dict):
             return node
         kind = node["type"]
+        if kind == "complex":
+            return complex(*node["items"])
         if kind in _SEQUENCES:
             return _SEQUENCES[kind](map(self.decode, node["items"]))
         if kind in _DICTS:
@@ -154,6 +163,10 @@ class _Decoder:
         return self._leaves[node["entry"]]
 
     def _leaf(self, kind: str, array: np.ndarray[Any, Any], node: dict[str, Any]) -> Any:
+        if node.get("pairs"):
+            if array.dtype != dtypes.float64 or array.shape[-1:] != (2,):
+                raise ValueError(f"expected pairs of float64, got {array.dtype} of shape {array.shape}")
+            array = joined(array)
         if kind in ("numpy", "scalar"):
             return array if kind == "numpy" else array[()]
         moved = devices.to_device(array, self._device)

@@ -6,6 +6,7 @@ import numpy as np
 
 import tapegraph as tg
 from tests import reference
+from tests.helpers import COMPLEXES, FLOATS
 
 
 @dataclass(frozen=True, eq=False)
@@ -14,13 +15,26 @@ class Case:
     function: object
     shapes: tuple
     within: tuple  # the range of the inputs
+    dtypes: list
 
 
 CASES = []
 
 
-def case(name, function, *shapes, within=(-2, 2)):
-    CASES.append(Case(name, function, shapes, within))
+# The cases that begin with these take complex numbers too. A test makes sure that no other is wrong for them.
+TAKE_COMPLEX = """
+    abs add arccos arccosh arcsin arcsinh arctan arctanh as_contiguous at broadcast_to concatenate copy cos
+    cosh cumsum divide dot einsum embedding exp exp2 expand_dims expm1 flatten flip index integer log log10
+    log1p log2 matmul mean moveaxis multiply negative pack_padded_sequence pack_sequence pad
+    pad_packed_sequence pad_sequence permute power prod properties ravel reciprocal reshape round same
+    scatter_add sign sin sinh split sqrt square squeeze stack std subtract sum swapaxes take_along_axis tan
+    tanh transpose transpose_batch tril triu var view
+"""
+
+
+def case(name, function, *shapes, within=(-2, 2), dtypes=None):
+    takes_complex = name.partition("-")[0] in TAKE_COMPLEX.split() or name == "where"
+    CASES.append(Case(name, function, shapes, within, dtypes or FLOATS + COMPLEXES * takes_complex))
 
 
 def call(name, *shapes, within=(-2, 2), **options):

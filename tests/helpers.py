@@ -6,12 +6,13 @@ import tapegraph as tg
 from tapegraph.kernels import devices
 
 FLOATS = ["float16", "bfloat16", "float32", "float64"]
+COMPLEXES = ["complex64", "complex128"]
 INF, NAN = float("inf"), float("nan")
 
 
 def leaf(data, dtype=None, **options):
     x = tg.tensor(data, dtype, **options)
-    x = x if x.dtype.name in FLOATS else x.astype("float32")
+    x = x if x.dtype.name in FLOATS + COMPLEXES else x.astype("float32")
     x.requires_grad = True
     return x
 
@@ -32,7 +33,7 @@ def assert_close(got, expected, tolerance=1e-6):
     """Same shape, NaN and infinity in the same places, and the rest near, relative to the largest value."""
     got, expected = host(got), host(expected)
     assert got.shape == expected.shape
-    scale = np.abs(expected[np.isfinite(expected)].astype(np.float64)).max(initial=0)
+    scale = np.abs(expected[np.isfinite(expected)] * 1.0).max(initial=0)
     np.testing.assert_allclose(got, expected, rtol=0, atol=tolerance * scale, equal_nan=True)
 
 

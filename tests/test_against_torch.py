@@ -111,36 +111,6 @@ def test_files_go_both_ways(torch, tmp_path, device):
     assert all(torch.equal(back[key], value) for key, value in theirs.state_dict().items())
 
 
-def test_dlpack_goes_both_ways(torch, device):
-    x = tg.arange(6.0).reshape(2, 3)
-    for view in x[::-1, ::-1], x.T, tg.broadcast_to(x[0], (2, 3)):
-        assert torch.from_dlpack(view).tolist() == view.tolist()
-    theirs = torch.zeros(2, device=device)
-    tg.from_dlpack(theirs).assign(3).numpy()
-    assert theirs.tolist() == [3, 3]
-
-
-def test_dlpack_waits_for_a_slow_producer_on_another_stream(torch, gpu):
-    import cupy
-
-    slow = tg.Kernel("""__global__ void slow(float* y) {
-        for (long long start = clock64(); clock64() - start < 200000000;) {}
-        *y = 1;
-    }""")
-    slow(out=tg.zeros(1).data, block=1)
-    ours, theirs = tg.zeros(1), torch.zeros(1, device=gpu)
-    torch.cuda.synchronize()
-    with cupy.cuda.Stream(non_blocking=True):
-        slow(out=ours.data, block=1)
-        with torch.cuda.stream(torch.cuda.Stream()):
-            assert torch.from_dlpack(ours).item() == 1
-    with torch.cuda.stream(torch.cuda.Stream()):
-        torch.cuda._sleep(200_000_000)
-        theirs += 1
-        with cupy.cuda.Stream(non_blocking=True):
-            assert tg.from_dlpack(theirs).item() == 1
-
-
 def test_a_float64_tensor_of_pytorchs_keeps_its_dtype(torch):
     assert tg.tensor(torch.tensor([0.1], dtype=torch.float64)).item() == 0.1
 

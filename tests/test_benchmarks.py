@@ -3,12 +3,14 @@ import dataclasses
 import pytest
 
 import tapegraph as tg
-from benchmarks import harness, msd, small, spatial, training
+from benchmarks import harness, msd, phase, small, spatial, training
 
 QUICK = ["permute", "transpose_batch", "fractional", "segment_mean", "supervoxel_max"]
 
 
-@pytest.mark.parametrize("workload", small.WORKLOADS + training.WORKLOADS[:2], ids=lambda each: each.name)
+@pytest.mark.parametrize(
+    "workload", small.WORKLOADS + phase.WORKLOADS + training.WORKLOADS[:2], ids=lambda each: each.name
+)
 def test_a_small_row_agrees_with_its_peer(workload, torch, device, request):
     request.addfinalizer(lambda: setattr(torch.backends.cuda.matmul, "allow_tf32", False))
     times, _ = harness.measure(dataclasses.replace(workload, cpu_calls=1), device, 1, ["torch.compile"])

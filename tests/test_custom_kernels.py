@@ -74,7 +74,7 @@ def test_a_twins_output_never_shares_memory_with_an_input():
     "call, error, words",
     [
         (lambda x: axpy(x, 1), TypeError, r"expected 5 arguments \(x, a, y, b, n\), got 2"),
-        (lambda x: axpy(tg.asarray(x), 1, x, 1, 1), TypeError, r"`x`, got Tensor.*x\.data"),
+        (lambda x: axpy([1.0, 2.0], 1, x, 1, 1), TypeError, "`x`, got list"),
         (lambda x: axpy(x, x, x, 1, 1), TypeError, "number for `float a`"),
         (lambda x: axpy(x, 1, x.astype("float64"), 1, 1), TypeError, r"float32 for `T\* y`, got float64"),
         (lambda x: axpy(x, 1, x, 1, 1.5), TypeError, "integer for `int n`"),

@@ -12,7 +12,7 @@ BAD_CALLS = [
     (lambda x: x + tg.ones(2), ValueError, "add", "(2, 3) and (2,)"),
     (lambda x: x + "a", TypeError, "add", "'a'"),
     (lambda x: x * None, TypeError, "multiply", "None"),
-    (lambda x: x * 1j, TypeError, "multiply", "complex"),
+    (lambda x: tg.floor(x * 1j), TypeError, "floor", "complex"),
     (lambda x: x & x, TypeError, "bitwise_and", ""),
     (lambda x: tg.where(x > 0, x, tg.ones(4)), ValueError, "where", "(4,)"),
     (lambda x: x @ x, ValueError, "matmul", "(2, 3) and (2, 3)"),

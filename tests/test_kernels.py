@@ -32,12 +32,12 @@ from tapegraph.kernels import (
 )
 from tapegraph.kernels.msd_plan import Architecture
 from tapegraph.kernels.window import adaptive, sliding
+from tests import nvrtc
 from tests.conftest import GPU
 from tests.helpers import FLOATS, assert_close, in_a_new_thread, strided
 from tests.variants import VARIANTS
 
 FOLDER = Path(launcher.__file__).parent
-_UNUSED_IS_FINE = "--diag-suppress=177"  # a file's constants may serve only its other kernels
 TOLERANCE = {"float16": 1e-3, "bfloat16": 8e-3, "float32": 2e-6, "float64": 1e-14}
 
 
@@ -51,22 +51,8 @@ def test_every_kernel_is_in_the_table_of_variants():
 
 @pytest.mark.parametrize("file, name", [(file, name) for file in VARIANTS for name in VARIANTS[file]])
 def test_nvrtc_compiles_every_variant(file, name):
-    nvrtc = pytest.importorskip(
-        "cuda.bindings.nvrtc", reason="needs NVRTC, which pip has for Linux and Windows"
-    )
     source = launcher._PRELUDE.read_text() + launcher.read(FOLDER / file)
-    _, program = nvrtc.nvrtcCreateProgram(source.encode(), file.encode(), 0, [], [])
-    for expression in VARIANTS[file][name]:
-        nvrtc.nvrtcAddNameExpression(program, expression.encode())
-    options = [
-        option.encode() for option in (*launcher._OPTIONS, "--gpu-architecture=sm_90", _UNUSED_IS_FINE)
-    ]
-    (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
-    log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
-    nvrtc.nvrtcGetProgramLog(program, log)
-    assert status == nvrtc.nvrtcResult.NVRTC_SUCCESS, log.decode()
-    assert not log.strip(b"\0 \n"), log.decode()
-    assert nvrtc.nvrtcGetCUBINSize(program)[1] > 0
+    assert nvrtc.build(source, VARIANTS[file][name]) == (True, "")
 
 
 # Each of these runs some kernels on the default device, always on the same numbers.

@@ -212,8 +212,9 @@ def test_in_place_operators_make_a_new_tensor_when_tracked():
         tg.tensor,
         np.from_dlpack,
         tg.from_dlpack,
-        np.sin,
-        np.linalg.norm,
+        np.spacing,
+        complex,
+        np.linalg.eigvals,
         copy.deepcopy,
         lambda y: tg.tensor([y, y]),
         lambda y: y * [y],
@@ -224,7 +225,7 @@ def test_in_place_operators_make_a_new_tensor_when_tracked():
 def test_a_gradient_is_never_dropped_silently(convert):
     with tg.Graph():
         y = leaf(1.0) * 2
-        with pytest.raises((RuntimeError, TypeError), match=r"drop the gradient|ufunc"):
+        with pytest.raises((RuntimeError, TypeError), match="drop the gradient"):
             convert(y)
         assert (y.item(), y.numpy(), f"{y:.1f}", float(y.detach())) == (2, 2, "2.0", 2)
     assert float(y) == np.asarray(y) == 2

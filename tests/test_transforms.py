@@ -2,6 +2,7 @@ from collections import namedtuple
 
 import numpy as np
 import pytest
+import scipy.optimize
 
 import tapegraph as tg
 from tapegraph.kernels import devices
@@ -117,3 +118,64 @@ def test_a_pull_from_before_the_graph_refuses_a_partial_gradient(device):
         g.backward(partial, retain_graph=True)
     g.backward(whole)
     assert w.grad.item() == pytest.approx(2 * (1 + 1.5) * np.exp(1.5))
+
+
+def test_jvp_of_trees_and_under_another_transform(device):
+    def f(p, k):
+        return {"y": p["a"] * tg.sin(p["b"]) * k, "n": tg.argmax(p["a"])}, "aux"
+
+    a, ones = tg.tensor([1.0, 2.0]).data, tg.ones(2).data
+    value, tangent, aux = tg.jvp(f, ({"a": a, "b": 0.5}, 3.0), ({"a": ones, "b": 2.0}, 0.0), has_aux=True)
+    assert (type(tangent["y"]), int(tangent["n"]), aux) == (type(a), 0, "aux")
+    assert_close(value["y"], 3 * np.sin(0.5) * np.array([1, 2]))
+    assert_close(tangent["y"], 3 * np.sin(0.5) + 6 * np.cos(0.5) * np.array([1, 2]))
+    assert_close(tg.grad(lambda x: tg.jvp(lambda x: x**4, (x,), (x,))[1])(2.0), 128)
+    assert_close(tg.jvp(tg.grad(lambda x: x**4), (2.0,), (0.5,))[1], 24)
+
+
+def test_jvp_of_complex_functions(device):
+    z, v = tg.tensor(1 + 2j), tg.tensor(3 - 1j)
+    assert_close(tg.jvp(lambda z: z**3, (z,), (v,))[1], 3 * (1 + 2j) ** 2 * (3 - 1j))
+    assert_close(tg.jvp(lambda z: abs(z) ** 2 + z.conj(), (z,), (v,))[1], 2 + 3 + 1j)
+
+
+@pytest.mark.parametrize("rows", [0, 2, 9])  # by rows, and by columns
+def test_jacobian(rows, device):
+    t = np.linspace(0, 1, rows)
+    wave = tg.jacobian(lambda p, c: [p[0] * tg.exp(1j * p[1] * t), c * p[0]], argnums=(0, 1))
+    (of_p, of_c), last = wave(tg.tensor([2.0, 3.0], "float64"), np.float64(5))
+    assert_close(of_p, np.stack([np.exp(3j * t), 2j * t * np.exp(3j * t)], 1), 1e-14)
+    assert_close(of_c, np.zeros(rows))
+    assert [each.tolist() for each in last] == [[5, 0], 2]
+
+
+def test_hessian(device):
+    def rosenbrock(x):
+        return np.sum(100 * (x[1:] - x[:-1] ** 2) ** 2 + (1 - x[:-1]) ** 2), x.size
+
+    x = np.array([0.5, -1.0, 2.0])
+    hessian, size = tg.hessian(rosenbrock, has_aux=True)(tg.tensor(x).data)
+    assert_close(hessian, scipy.optimize.rosen_hess(x), 1e-14)
+    assert size == 3 and tg.hessian(tg.sin)(tg.ones((2, 1))).shape == (2, 1) * 3
+
+
+def test_a_complex_jacobian_needs_a_promise(device):
+    z = tg.tensor([1 + 2j, 3j])
+    assert_close(tg.jacobian(lambda z: z * z[0], holomorphic=True)(z), [[2 + 4j, 0], [3j, 1 + 2j]])
+    assert_close(tg.jacobian(lambda z: abs(z) ** 2)(z), [[2 + 4j, 0], [0, 6j]])
+    with pytest.raises(TypeError, match="holomorphic=True"):
+        tg.jacobian(tg.conj)(z)
+
+
+def test_only_jvp_needs_second_derivatives():
+    @tg.op
+    def repeated(x):
+        return x * tg.ones(5), lambda gy: gy.sum()
+
+    assert tg.jacobian(repeated)(2.0).tolist() == [1] * 5
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        tg.jvp(repeated, (2.0,), (1.0,))
+    with pytest.raises(ValueError, match=r"tangent of shape \(2,\)"):
+        tg.jvp(tg.sin, (tg.ones(2),), (1.0,))
+    with pytest.raises(TypeError, match="tuple of primals"):
+        tg.jvp(tg.sin, tg.ones(2), tg.ones(2))

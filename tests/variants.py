@@ -12,6 +12,8 @@ BITS = [*TAPS, "unsigned long long"]
 INTEGERS = ["signed char", "short", "int", "long long", *BITS]
 IDS = ["short", "int"]
 PLACES = [*IDS, "long long"]
+COMPLEXES = ["tg::complex64", "tg::complex128"]
+COPIED = [*FLOATS, *INTEGERS, "bool", "tg::complex64"]
 INDEX = ["int", "long long"]
 
 
@@ -56,14 +58,12 @@ _ARGUMENTS = {
     "bounds.cu": {"check_range": ["long long"], "check_labels": instances(INTEGERS, PLACES)},
     "conv.cu": {name: instances(WIDE, SLIDING, INDEX) for name in ("unfold", "fold")},
     "copying.cu": {
-        "gather": instances([*FLOATS, *INTEGERS, "bool"], Turns("12"), Turns("138"), Turns("4"), INDEX),
-        "transpose": instances(
-            [*FLOATS, *INTEGERS, "bool"], Turns("21"), Turns("238"), Turns(["64, 256"]), INDEX
-        ),
+        "gather": instances(COPIED, Turns("12"), Turns("138"), Turns("4"), INDEX),
+        "transpose": instances(COPIED, Turns("21"), Turns("238"), Turns(["64, 256"]), INDEX),
     },
     "fractional.cu": {"tabulate": INDEX},
     "grouping.cu": {name: instances(IDS, INDEX) for name in ("count_digits", "place_digits", "find_starts")},
-    "indexing.cu": {"total_repeats": instances([*WIDE, "bool", *INTEGERS], INDEX)},
+    "indexing.cu": {"total_repeats": instances([*WIDE, *COMPLEXES, "bool", *INTEGERS], INDEX)},
     "masks.cu": {"split": instances(FLOATS, Turns("121"), INDEX), "pick": instances(FLOATS, INDEX)},
     "msd.cu": {
         name: instances(WIDE, Turns("2332"), Turns("0122"), Turns("2112"), INDEX)

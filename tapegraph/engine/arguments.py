@@ -17,7 +17,7 @@ Place: TypeAlias = int | tuple[int, ...]
 Found: TypeAlias = list[tuple[Place, Tensor]]
 
 # Types that hold nothing to convert or copy. `_adopt` adds those that it meets.
-PLAIN: set[type] = {int, float, bool, str, type(None), type, slice}
+PLAIN: set[type] = {int, float, complex, bool, str, type(None), type, slice}
 
 signature_of = functools.lru_cache(maxsize=512)(inspect.signature)
 

@@ -15,6 +15,7 @@ from tapegraph.engine.tensor import Tensor
 from tapegraph.engine.watch import BackwardWatch
 from tapegraph.kernels import devices
 from tapegraph.kernels.devices import CPU
+from tapegraph.kernels.dtypes import DType
 
 
 def backpropagate(
@@ -90,7 +91,7 @@ def _run_tape(
                 elif is_recorded or gx._device is not CPU:
                     gradients[key] = gradients[key] + gx
                 else:  # the same sum, without an op's checks
-                    gradients[key] = Tensor(gradients[key]._data + gx._data)
+                    gradients[key] = Tensor(gradients[key]._array + gx._array)
             if watch is not None:
                 watch.after(record, incoming, gradients)
         except Exception as error:
@@ -182,11 +183,11 @@ def _run(
             continue
         if not (
             type(gx) is Tensor
-            and gx._data.shape == shape
-            and (gx._data.dtype is dtype or gx._data.dtype == dtype)
+            and gx._array.shape == shape
+            and (gx._array.dtype is dtype or gx._array.dtype == dtype)
             and gx._device == device
         ):
-            gx = _fit(gx, shape, device, record).astype(dtype, copy=False)
+            gx = _fit(gx, shape, dtype, device, record)
         outgoing.append((key, gx))
     if writes.clock != before and writes.find_written(incoming, before) is not None:
         raise RuntimeError(
@@ -229,9 +230,9 @@ def _inside(gradients: Any, place: Any, record: Record) -> Any:
     return gradients
 
 
-def _fit(gradient: Any, shape: devices.Shape, device: str, record: Record) -> Tensor:
-    """Sum a broadcast gradient back to its input's shape."""
-    if not (hasattr(gradient, "dtype") or isinstance(gradient, int | float)):
+def _fit(gradient: Any, shape: devices.Shape, dtype: DType, device: str, record: Record) -> Tensor:
+    """Sum a broadcast gradient back to its input's shape, and convert it. A real input gets the real part."""
+    if not (hasattr(gradient, "dtype") or isinstance(gradient, int | float | complex)):
         raise TypeError(
             f"the backward of {record.op} must give tensors or None, got {type(gradient).__name__}"
         )
@@ -241,10 +242,12 @@ def _fit(gradient: Any, shape: devices.Shape, device: str, record: Record) -> Te
         raise ValueError(
             f"the backward of {record.op} gave a gradient of shape {gx.shape} for an input of shape {shape}"
         )
-    if gx.shape == shape:
-        return gx
-    axes = (*range(extra), *(extra + axis for axis, n in enumerate(shape) if n != gx.shape[extra + axis]))
-    return gx.sum(axes).reshape(shape)
+    if gx.dtype.kind == "c" and dtype.kind != "c":
+        gx = gx.real
+    if gx.shape != shape:
+        axes = (*range(extra), *(extra + axis for axis, n in enumerate(shape) if n != gx.shape[extra + axis]))
+        gx = gx.sum(axes).reshape(shape)
+    return gx if gx.dtype == dtype else gx.astype(dtype)
 
 
 def _run_first_order(

@@ -134,7 +134,7 @@ def _is_replayable(run: Recording, inputs: list[Tensor]) -> bool:
 
 def _copied(result: Any) -> Any:
     if isinstance(result, Tensor):
-        return Tensor(copying.copy(result._data))
+        return Tensor(copying.copy(result._array))
     if devices.is_array(result):
         return result.copy()
     if not isinstance(result, Graph) and next(held_by(result, {}), None) is not None:

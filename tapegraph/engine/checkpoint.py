@@ -104,7 +104,7 @@ class _Call:
             [each[0] for op in ops for each in op.inputs if graph._knows(each[0])]
             for graph, ops in zip(graphs, self._ops, strict=True)
         ]
-        given = [x for x in self._given() if not self.journal.wrote(x._data)]
+        given = [x for x in self._given() if not self.journal.wrote(x._array)]
         for which, tape in enumerate(tapes):
             for place, record in enumerate(tape):
                 # A closure whose memory was overwritten stays, so that backward refuses it as usual.
@@ -147,7 +147,7 @@ class _Call:
             with recording_on(tuple(echoes)), autocast(self._precision):
                 result = self._f(*args, **kwargs)
             operands = [x for echo in echoes for each in echo.operands.values() if (x := each()) is not None]
-            self._require_unwritten([x for x in operands if writes.stamp_of(x._data) <= clock])
+            self._require_unwritten([x for x in operands if writes.stamp_of(x._array) <= clock])
             again, sums = [_Op.along(echo.tape) for echo in echoes], _sums_of(result)
         firsts = self._pair_keys(again, echoes[0].start)
         before, after = (
@@ -179,7 +179,7 @@ class _Call:
                         raise self._differed(f"it gave another tensor to {op.name}")
                 for (key, _, dtype), (old, *_) in zip(again.outputs, op.outputs, strict=True):
                     first_key, kind = firsts.get(key, self._now(old))
-                    firsts[key] = first_key, kind | op.kind * (dtype in dtypes.FLOATS)
+                    firsts[key] = first_key, kind | op.kind * (dtype in dtypes.INEXACT)
             if len(second) != len(ops):
                 raise self._differed(f"it recorded {len(second)} ops, not {len(ops)}")
         return firsts
@@ -223,4 +223,4 @@ def _samples_of(backward: Any, seen: dict[int, object]) -> list[samples.Sample]:
 
 def _sums_of(result: Any) -> list[samples.Sample]:
     held = () if recording.capturing() else held_by(result, {})
-    return [samples.sums(array) for array, x in held if x is not None and x.dtype in dtypes.FLOATS]
+    return [samples.sums(array) for array, x in held if x is not None and x.dtype in dtypes.INEXACT]

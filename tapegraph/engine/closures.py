@@ -3,13 +3,13 @@
 import dis
 import functools
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from tapegraph.kernels import devices
 from tapegraph.kernels.devices import Array
 
-_HOLD_NOTHING = frozenset({int, float, bool, str, type(None)})
+_HOLD_NOTHING = frozenset({int, float, complex, bool, str, type(None)})
 
 
 def held_by(root: object, seen: dict[int, object]) -> Iterator[tuple[Array, Any]]:
@@ -17,11 +17,13 @@ def held_by(root: object, seen: dict[int, object]) -> Iterator[tuple[Array, Any]
     pending: list[Any] = [root]
     while pending:
         value = pending.pop()
-        if type(value) in _HOLD_NOTHING or id(value) in seen:
+        if (kind := type(value)) in _HOLD_NOTHING or id(value) in seen:
             continue
         seen[id(value)] = value
-        if _is_tensor(value):
-            yield value._data, value
+        if kind is tuple:
+            pending += value
+        elif _is_tensor_type(kind):
+            yield value._array, value
         elif devices.is_array(value):
             yield value, None
         else:
@@ -29,7 +31,12 @@ def held_by(root: object, seen: dict[int, object]) -> Iterator[tuple[Array, Any]
 
 
 def _is_tensor(value: object) -> bool:
-    return hasattr(type(value), "_data") and hasattr(type(value), "_key")
+    return _is_tensor_type(type(value))
+
+
+_is_tensor_type: Callable[[Any], bool] = functools.lru_cache(maxsize=1024)(
+    lambda kind: hasattr(kind, "_array") and hasattr(kind, "_key")
+)
 
 
 def _members(value: Any) -> Iterable[object]:

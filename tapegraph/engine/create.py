@@ -8,7 +8,7 @@ import numpy as np
 from tapegraph.engine.errors import named
 from tapegraph.engine.state import local
 from tapegraph.engine.tensor import Operand, Tensor
-from tapegraph.kernels import devices, dtypes, recording, symbols
+from tapegraph.kernels import devices, dlpack, dtypes, recording, symbols
 from tapegraph.kernels.devices import CPU, Array
 from tapegraph.kernels.dtypes import DTypeLike
 
@@ -23,7 +23,7 @@ def tensor(
     requires_grad: bool = False,
     name: str | None = None,
 ) -> Tensor:
-    """A copy of `data` on `device`. Arrays keep their dtype, and Python floats become float32.
+    """A copy of `data` on `device`. Arrays keep their dtype, and Python's become float32 or complex64.
 
     >>> tensor([1.0, 2.0], device="cpu")
     Tensor([1., 2.], dtype=float32)
@@ -31,6 +31,8 @@ def tensor(
     device = devices.resolve(device)
     array: Array = data._untracked("making a new tensor", _NEW_LEAF) if isinstance(data, Tensor) else data
     dtype = None if dtype is None else dtypes.resolve(dtype)
+    if _is_foreign(array):
+        array = dlpack.borrow(array)
     if device is symbols.DEVICE and isinstance(array, np.ndarray):
         raise TypeError(symbols.CLOSES_OVER)
     if recording.local.step is not None and devices.is_gpu_array(array):
@@ -39,6 +41,7 @@ def tensor(
         array = _from_python(array, dtype)
     own = checked_dtype(array)
     dtype = own if dtype is None else dtype
+    dtypes.require_same_field(own, dtype)
     with devices.use(devices.device_of(array)):
         moves = devices.device_of(array) != device
         array = array.astype(dtype, order="C", copy=not moves)
@@ -56,6 +59,8 @@ def asarray(array: Operand, requires_grad: bool = False) -> Tensor:
         array = array.data
     if isinstance(array, np.generic):
         array = np.asarray(array)
+    if _is_foreign(array):
+        array = dlpack.borrow(array)
     if not devices.is_array(array):
         return tensor(array, requires_grad=requires_grad)
     x = Tensor(_native(array))
@@ -71,11 +76,11 @@ def from_dlpack(x: Any) -> Tensor:
         raise TypeError(f"expected an array with a __dlpack__ method, got {type(x).__name__}")
     if isinstance(x, Tensor):
         return Tensor(x._untracked("exporting by DLPack", _NEW_LEAF))
-    kind, number = x.__dlpack_device__()
-    on_host = kind in (1, 3)  # DLPack's codes for ordinary and for pinned memory
-    device = CPU if on_host else devices.resolve(f"cuda:{number}")
-    with devices.use(device):
-        return asarray(devices.xp_on(device).from_dlpack(x))
+    return asarray(x)
+
+
+def _is_foreign(value: object) -> bool:
+    return hasattr(value, "__dlpack__") and not devices.is_array(value)
 
 
 def as_tensor(value: Operand, device: str | None = None) -> Tensor:
@@ -129,9 +134,13 @@ def _from_python(data: Any, dtype: dtypes.DType | None) -> Array:
         raise TypeError(f"expected numbers, an array or a tensor, got {data!r:.80}")
     if dtype in dtypes.INTEGERS and array.dtype.kind == "i":
         return np.asarray(_on_host(data), dtype)  # refuses a number that does not fit
-    if dtype is None and array.dtype == np.float64 and not _holds_float64(data):
-        return array.astype(np.float32)
+    if dtype is None and array.dtype in dtypes.SINGLE and not _holds_doubles(data):
+        return array.astype(dtypes.SINGLE[array.dtype])
     return array
+
+
+def holds_complex(data: Any) -> bool:
+    return bool(np.iscomplexobj(_on_host(data)))
 
 
 def _on_host(data: Any) -> Any:
@@ -143,8 +152,8 @@ def _on_host(data: Any) -> Any:
     return np.asarray(data) if isinstance(data, Tensor) else data
 
 
-def _holds_float64(data: Any) -> bool:
-    """Whether float64 came from an array in `data`, and not just from Python's floats."""
+def _holds_doubles(data: Any) -> bool:
+    """Whether double precision came from an array in `data`, and not just from Python's numbers."""
     if isinstance(data, list | tuple):
-        return not set(map(type, data)) <= {float, int} and any(map(_holds_float64, data))
-    return type(data) not in (float, int, bool) and np.asarray(_on_host(data)).dtype == np.float64
+        return not set(map(type, data)) <= {float, int} and any(map(_holds_doubles, data))
+    return type(data) not in (float, int, bool, complex) and np.asarray(_on_host(data)).dtype in dtypes.SINGLE

@@ -11,7 +11,7 @@ from tapegraph.engine.create import tensor
 from tapegraph.engine.record import Input, Record
 from tapegraph.engine.tensor import LEAF, Tensor
 from tapegraph.kernels import devices, dtypes
-from tapegraph.kernels.elementwise import widen
+from tapegraph.kernels.elementwise import parts, widen
 
 _NAN, _INF, _MINUS_INF = "NaN", "inf", "-inf"
 # Where these give an infinity, one of either sign must have come in at the same place.
@@ -60,10 +60,10 @@ def forward_fault(op: str | None, arguments: list[Any], result: Any, is_recorded
 def _without_masked(y: Tensor, operands: list[Any]) -> Tensor:
     """`y` with 0 for each infinity at a place where an operand had one."""
     with devices.use(y.device):
-        xp, array = devices.xp_on(y.device), widen(y._data)
+        xp, array = devices.xp_on(y.device), widen(y._array)
         for x in operands:
             if any(map(_flaws, leaves([x]))):
-                held = widen((x if isinstance(x, Tensor) else tensor(x, np.float64, y.device))._data)
+                held = widen((x if isinstance(x, Tensor) else tensor(x, np.float64, y.device))._array)
                 array = xp.where(xp.isinf(held) & xp.isinf(array), 0, array)
         return Tensor(array)
 
@@ -92,10 +92,10 @@ def _flaws(value: Any) -> dict[str, int]:
     """How many of its elements are NaN, and how many are each infinity. Empty if all are finite."""
     if isinstance(value, float | np.floating):
         return {} if math.isfinite(value) else {_NAN if math.isnan(value) else str(float(value)): 1}
-    if not isinstance(value, Tensor) or value.dtype not in dtypes.FLOATS:
+    if not isinstance(value, Tensor) or value.dtype not in dtypes.INEXACT:
         return {}
     with devices.use(value.device):
-        array, xp = widen(value._data), devices.xp_on(value.device)
+        array, xp = parts(widen(value._array)), devices.xp_on(value.device)
         if xp.isfinite(array).all():
             return {}
         masks = {_NAN: xp.isnan(array), _INF: array == math.inf, _MINUS_INF: array == -math.inf}

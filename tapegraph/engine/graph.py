@@ -19,6 +19,7 @@ from tapegraph.engine.record import Record
 from tapegraph.engine.state import alive, local, recording_on
 from tapegraph.engine.tensor import EDITED, LEAF, Operand, Tensor
 from tapegraph.engine.watch import CHECK_NAN, PROFILE, backward_watch
+from tapegraph.kernels import dtypes
 from tapegraph.kernels.devices import Array
 
 Colouring: TypeAlias = Literal["time", "memory", "gradient"]
@@ -267,12 +268,17 @@ class Graph:
 def seed_for(y: Tensor, grad: Operand | None, method: str) -> Tensor:
     """The gradient that a backward pass from `y` starts with."""
     if grad is None:
+        if y.dtype.kind == "c":
+            raise RuntimeError(
+                f"{method}: expected a real loss, got {y.dtype}. Take abs or real, or pass grad="
+            )
         ones = tg.ones_like(y)
         ones._name = Origin("gradient seed")
         return ones
     seed = as_tensor(grad if hasattr(grad, "dtype") else tg.tensor(grad, y.dtype, y.device), y.device)
     if seed.shape != y.shape:
         raise ValueError(f"{method}: expected an incoming gradient of shape {y.shape}, got {seed.shape}")
+    dtypes.require_same_field(seed.dtype, y.dtype)
     return seed if seed.dtype == y.dtype else seed.astype(y.dtype)
 
 

@@ -29,7 +29,7 @@ def measure(graph: Graph) -> None:
     if all(record._facts.kept is not None for record in held):
         return
     leaves = {
-        key: devices.owner_of(x._data) for key, each in graph._leaves.items() if (x := each()) is not None
+        key: devices.owner_of(x._array) for key, each in graph._leaves.items() if (x := each()) is not None
     }
     of_leaves = set(map(id, leaves.values()))
     counted = {id(leaves[key]): leaves[key].nbytes for key in parameters_of(graph) & leaves.keys()}

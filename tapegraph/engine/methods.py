@@ -38,11 +38,11 @@ _ELSEWHERE = {
 
 class ArrayMethods:
     __slots__ = ()
-    __array_ufunc__ = None  # makes `array + tensor` call `__radd__`
+    __array_priority__ = 100  # so that NumPy's subclasses leave `array + tensor` to us
     __hash__ = object.__hash__
 
     if TYPE_CHECKING:
-        _data: Array
+        _array: Array
 
         def item(self) -> Any: ...
         def numpy(self) -> np.ndarray[Any, Any]: ...
@@ -50,23 +50,23 @@ class ArrayMethods:
 
     @property
     def ndim(self) -> int:
-        return len(self._data.shape)
+        return len(self._array.shape)
 
     @property
     def size(self) -> int:
-        return int(self._data.size)
+        return int(self._array.size)
 
     @property
     def itemsize(self) -> int:
-        return int(self._data.itemsize)
+        return int(self._array.itemsize)
 
     @property
     def nbytes(self) -> int:
-        return int(self._data.nbytes)
+        return int(self._array.nbytes)
 
     @property
     def strides(self) -> Shape:
-        return tuple(self._data.strides)
+        return tuple(self._array.strides)
 
     @property
     def T(self) -> Tensor:
@@ -77,15 +77,29 @@ class ArrayMethods:
         return tg.swapaxes(self, -1, -2)
 
     @property
+    def real(self) -> Tensor:
+        return tg.real(self)
+
+    @property
+    def imag(self) -> Tensor:
+        return tg.imag(self)
+
+    @property
     def at(self) -> At:
         """`x.at[index].set(v)` and `.add(v)` give a changed copy, and are differentiable."""
         return tg.ops.indexing.At(self)
 
     def is_contiguous(self) -> bool:
-        return bool(self._data.flags.c_contiguous)
+        return bool(self._array.flags.c_contiguous)
 
     def tolist(self) -> Any:
         return self.numpy().tolist()
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
+        return tg.dispatch.protocols.call_ufunc(ufunc, method, args, kwargs)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        return tg.dispatch.protocols.call_function(self, function, args, kwargs)
 
     def __dir__(self) -> list[str]:
         return [name for name in super().__dir__() if name not in _ELSEWHERE]
@@ -93,7 +107,7 @@ class ArrayMethods:
     def __len__(self) -> int:
         if self.ndim == 0:
             raise TypeError("a 0-d tensor has no length and cannot be iterated over")
-        return len(self._data)
+        return len(self._array)
 
     def __iter__(self) -> Iterator[Tensor]:
         return map(self.__getitem__, range(len(self)))
@@ -102,9 +116,9 @@ class ArrayMethods:
         return bool(tg.equal(self, value).any())
 
     def __bool__(self) -> bool:
-        if self.size != 1 and type(self._data) is not Symbol:
+        if self.size != 1 and type(self._array) is not Symbol:
             raise ValueError(
-                f"a tensor of shape {self._data.shape} is neither true nor false; use any or all"
+                f"a tensor of shape {self._array.shape} is neither true nor false; use any or all"
             )
         return bool(self.item())
 
@@ -112,9 +126,9 @@ class ArrayMethods:
         return int(self.item())
 
     def __index__(self) -> int:
-        if self.ndim or self._data.dtype not in dtypes.INTEGERS:
+        if self.ndim or self._array.dtype not in dtypes.INTEGERS:
             raise TypeError(
-                f"expected an integer, got a {self._data.dtype} tensor of shape {self._data.shape}"
+                f"expected an integer, got a {self._array.dtype} tensor of shape {self._array.shape}"
             )
         return int(self.item())
 
@@ -299,6 +313,29 @@ class ArrayMethods:
     def dot(self, other: Operand) -> Tensor:
         return tg.dot(self, other)
 
+    def conj(self) -> Tensor:
+        return tg.conj(self)
+
+    conjugate = conj
+
+    def repeat(self, repeats: Any, axis: int | None = None) -> Tensor:
+        return tg.repeat(self, repeats, axis)
+
+    def take(self, indices: Operand, axis: int | None = None, *, mode: str = "raise") -> Tensor:
+        return tg.take(self, indices, axis, mode=mode)
+
+    def diagonal(self, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
+        return tg.diagonal(self, offset, axis1, axis2)
+
+    def trace(self, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
+        return tg.trace(self, offset, axis1, axis2)
+
+    def argsort(self, axis: int | None = -1, kind: str | None = None) -> Tensor:
+        return tg.argsort(self, axis, kind)
+
+    def cumprod(self, axis: int | None = None) -> Tensor:
+        return tg.cumprod(self, axis)
+
     def cumsum(self, axis: int | None = None) -> Tensor:
         return tg.cumsum(self, axis)
 
@@ -348,6 +385,6 @@ for _name in _ELSEWHERE:  # a `__getattr__` would slow every attribute of every 
 
 
 def _is_operand(value: object) -> bool:
-    return isinstance(value, ArrayMethods | int | float | list | tuple | np.generic) or devices.is_array(
-        value
-    )
+    return isinstance(
+        value, ArrayMethods | int | float | complex | list | tuple | np.generic
+    ) or devices.is_array(value)

@@ -18,7 +18,7 @@ from tapegraph.engine.state import State, local, require_argument
 from tapegraph.engine.tensor import LEAF, RESULT, Tensor, new_key
 from tapegraph.kernels import devices, recording
 from tapegraph.kernels.devices import CPU
-from tapegraph.kernels.dtypes import FLOATS, float32
+from tapegraph.kernels.dtypes import INEXACT, float32
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -159,7 +159,7 @@ def _record(
         inputs: list[Input] = []
         kind = needed = 0
         for place, x in found:
-            key, array = x._key, x._data
+            key, array = x._key, x._array
             if (own := x._kind) and graph._tracks_leaves:
                 kind, is_needed = RESULT, True
                 if own == LEAF and key not in graph._leaves:
@@ -197,8 +197,8 @@ def _record(
         record._settings = kept
         record._code = code
         record._offset = frame.f_lasti
-        if type(result) is Tensor and ((dtype := result._data.dtype) is float32 or dtype in FLOATS):
-            record._outputs = ((key := result._key, result._data.shape, dtype),)
+        if type(result) is Tensor and ((dtype := result._array.dtype) is float32 or dtype in INEXACT):
+            record._outputs = ((key := result._key, result._array.shape, dtype),)
             graph._keys.add(key)
             result._kind |= kind
         else:
@@ -215,7 +215,7 @@ def _note_origin(result: Any, names: list[str | None]) -> None:
 
 def _key_outputs(results: Sequence[Tensor], keys: set[int], kind: int) -> tuple[Output, ...]:
     for y in results:
-        if y.dtype in FLOATS:
+        if y.dtype in INEXACT:
             keys.add(y._key)
             y._kind |= kind
     return tuple([(y._key, y.shape, y.dtype) for y in results])

@@ -15,7 +15,8 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 BFLOAT16, TF32 = "bfloat16", "tf32"
-MIXABLE = dtypes.HALVES | {dtypes.float32}  # float64 is never lowered
+MIXABLE = dtypes.HALVES | {dtypes.float32}
+_KEPT = dtypes.INEXACT - MIXABLE  # these are never lowered
 
 
 @contextlib.contextmanager
@@ -51,10 +52,10 @@ def mixes(*kinds: DType) -> bool:
 
 
 def lowered(*operands: Any) -> list[Any]:
-    """Under bfloat16, the float tensors and arrays among them in that dtype, unless one is float64."""
+    """Under bfloat16, the float tensors and arrays among them in that dtype, unless one is in `_KEPT`."""
     if local.state.precision is not BFLOAT16:
         return list(operands)
-    if dtypes.float64 in [x.dtype for x in operands if isinstance(x, Tensor) or devices.is_array(x)]:
+    if any(x.dtype in _KEPT for x in operands if isinstance(x, Tensor) or devices.is_array(x)):
         return list(operands)
     device = device_among(operands)
     return [

@@ -18,7 +18,7 @@ from tapegraph.kernels.recording import Recording
 def still_holds(run: Recording) -> bool:
     """Whether all that the run depended on is as it was then."""
     for tensor, array, kind in run.tensors.values():
-        if (x := tensor()) is not None and (x._data is not array() or x._kind != kind):
+        if (x := tensor()) is not None and (x._array is not array() or x._kind != kind):
             return False
     return (
         all(module.training == mode for module, mode in run.modes.values())
@@ -46,11 +46,11 @@ class Replay:
         self, call: Callable[[list[Tensor]], Any], inputs: list[Tensor], rehearsal: Recording
     ) -> None:
         xp = devices.xp_on(rehearsal.device)
-        self._inputs = [Tensor(copying.copy(x._data)) for x in inputs]
+        self._inputs = [Tensor(copying.copy(x._array)) for x in inputs]
         # The gradients that it adds to, or steps by, must come in at fixed addresses too.
         before = [(leaf, leaf._grad) for leaf, _, _ in rehearsal.gradients.values()]
         self._entering = [
-            (leaf, copying.copy(leaf._grad._data))
+            (leaf, copying.copy(leaf._grad._array))
             for leaf, _, is_read in rehearsal.gradients.values()
             if is_read and leaf._grad is not None
         ]
@@ -61,7 +61,7 @@ class Replay:
         try:
             self.results = self._record(lambda: call(self._inputs), xp)
             self._leaving = [
-                (leaf, None if leaf._grad is None else leaf._grad._data)
+                (leaf, None if leaf._grad is None else leaf._grad._array)
                 for leaf, _, _ in run.gradients.values()
             ]
             self._modes = [
@@ -79,7 +79,7 @@ class Replay:
         self._written = _alive(run.written)
         run.effects.append(writes.stamper(self._written))
         self._changed = [
-            i for i, x in enumerate(self._inputs) if any(x._data is each for each in self._written)
+            i for i, x in enumerate(self._inputs) if any(x._array is each for each in self._written)
         ]
         # One that has been dropped, such as a buffer, has been replaced by another.
         own = {id(array) for _, array in self._entering}
@@ -114,13 +114,13 @@ class Replay:
         """The results are in the graph's memory, until the next replay."""
         run = self.run
         for own, x in zip(self._inputs, inputs, strict=True):
-            _copy(x._data, own._data)
-        entering = [(leaf._grad._data, array) for leaf, array in self._entering]
+            _copy(x._array, own._array)
+        entering = [(leaf._grad._array, array) for leaf, array in self._entering]
         for leaf, _ in self._leaving:
             leaf._grad = None
         for each in self._lent:
             if (gradient := each()) is not None:  # someone has kept it
-                gradient._data = gradient._data.copy()
+                gradient._array = gradient._array.copy()
         for given, array in entering:
             _copy(given, array)
         if run.fills:

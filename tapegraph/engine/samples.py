@@ -8,7 +8,7 @@ import numpy as np
 
 from tapegraph.kernels import copying, devices, dtypes
 from tapegraph.kernels.devices import Array, Shape
-from tapegraph.kernels.elementwise import widen
+from tapegraph.kernels.elementwise import parts, widen
 
 _MOST_ELEMENTS = 256
 _BINS = 251  # a prime, so that no axis lines up with them
@@ -23,15 +23,16 @@ class Sample(NamedTuple):
 def spread(array: Array) -> Sample:
     """Elements from all over it, which costs the same at any size."""
     with devices.use(devices.device_of(array)):
-        return Sample(array[_grid(array.shape)].astype(np.float64).ravel(), _tolerance(array))
+        return Sample(parts(array[_grid(array.shape)]).astype(np.float64).ravel(), _tolerance(array))
 
 
 def sums(array: Array) -> Sample:
     """Partial sums, to which every element adds."""
+    array = parts(array)
     with devices.use(devices.device_of(array)), np.errstate(all="ignore"):
         flat, whole = copying.reshape(widen(array), (array.size,)), array.size // _BINS * _BINS
-        parts = [flat[:whole].reshape(-1, _BINS).sum(0), flat[whole:]]
-        return Sample(devices.xp_of(array).concatenate(parts).astype(np.float64), _tolerance(array))
+        pieces = [flat[:whole].reshape(-1, _BINS).sum(0), flat[whole:]]
+        return Sample(devices.xp_of(array).concatenate(pieces).astype(np.float64), _tolerance(array))
 
 
 def agree(first: list[Sample], second: list[Sample]) -> bool:
@@ -58,7 +59,7 @@ def _on_host(samples: list[Sample]) -> list[Array]:
 
 
 def _tolerance(array: Array) -> float:
-    return max(2 * dtypes.epsilon(array.dtype), _LEAST_TOLERANCE) if array.dtype in dtypes.FLOATS else 0
+    return max(2 * dtypes.epsilon(array.dtype), _LEAST_TOLERANCE) if array.dtype in dtypes.INEXACT else 0
 
 
 @functools.lru_cache(maxsize=512)

@@ -12,7 +12,7 @@ from tapegraph.engine.tensor import Tensor
 
 Kept: TypeAlias = tuple[list[Any], dict[str, Any]]  # by position and by name, with None for what is not shown
 
-_LITERALS = frozenset({int, float, bool, str, type(None), type(...)})
+_LITERALS = frozenset({int, float, complex, bool, str, type(None), type(...)})
 _LONGEST_LIST = 16
 _USUAL = {"padding": 0, "dilation": 1}  # the defaults of what a geometry stands for
 
@@ -60,7 +60,7 @@ def _text(value: Any) -> str:
     if isinstance(value, slice):
         ends = (value.start, value.stop) if value.step is None else (value.start, value.stop, value.step)
         return ":".join("" if n is None else str(n) for n in ends)
-    if isinstance(value, float):
+    if isinstance(value, float | complex):
         return f"{value:.6g}"
     return "..." if value is ... else value.__name__ if isinstance(value, type) else str(value)
 

@@ -14,7 +14,7 @@ from tapegraph.engine.errors import named
 from tapegraph.engine.labels import Origin, origin_of
 from tapegraph.engine.methods import ArrayMethods
 from tapegraph.engine.state import alive, is_tracked, local, require_argument
-from tapegraph.kernels import bounds, devices, dtypes, recording, symbols
+from tapegraph.kernels import bounds, devices, dlpack, dtypes, recording, symbols
 from tapegraph.kernels.devices import CPU, Array, Shape
 from tapegraph.kernels.dtypes import DType
 from tapegraph.kernels.elementwise import cast
@@ -24,6 +24,8 @@ from tapegraph.kernels.indexing import Selection
 # An EDITED tensor is a result changed in place, which its record does not describe.
 CONSTANT, LEAF, RESULT, EDITED = range(4)
 
+_FOR_A_NUMBER = "Use np. or tg. for math., and np.stack to fill an array. x.item() gives the value alone"
+
 # Graphs know tensors by key, and tensors know no graph, so there are no cycles. Keys only grow.
 new_key = itertools.count(1).__next__
 
@@ -31,7 +33,7 @@ new_key = itertools.count(1).__next__
 class Tensor(ArrayMethods):
     """A NumPy or CuPy array that graphs can track. Make one with `tensor` or `asarray`."""
 
-    __slots__ = ("__weakref__", "_data", "_device", "_grad", "_key", "_kind", "_name")
+    __slots__ = ("__weakref__", "_array", "_device", "_grad", "_key", "_kind", "_name")
     _is_parameter = False
 
     def __init__(self, data: Array) -> None:
@@ -45,7 +47,7 @@ class Tensor(ArrayMethods):
             self._device = devices.device_of(data)
         else:
             raise TypeError(f"Tensor: expected an array, got {type(data).__name__}; use tg.tensor(data)")
-        self._data: Array = data
+        self._array: Array = data
         self._key = new_key()
         self._kind = CONSTANT
         self._grad: Tensor | None = None
@@ -77,13 +79,13 @@ class Tensor(ArrayMethods):
             require_argument(self, state)
         if recording.local.step is not None:
             self._tell_step()
-        return self._data
+        return self._array
 
     @data.setter
     def data(self, values: Array) -> None:
-        if values is self._data:  # `x.data -= step` has already written
+        if values is self._array:  # `x.data -= step` has already written
             return
-        array = tg.engine.create.as_tensor(values, self._device)._data
+        array = tg.engine.create.as_tensor(values, self._device)._array
         if (array.shape, array.dtype) != (self.shape, self.dtype):
             raise ValueError(
                 f"data: expected a {self.dtype} array of shape {self.shape}, "
@@ -93,11 +95,11 @@ class Tensor(ArrayMethods):
 
     @property
     def shape(self) -> Shape:
-        return self._data.shape  # type: ignore[no-any-return]
+        return self._array.shape  # type: ignore[no-any-return]
 
     @property
     def dtype(self) -> DType:
-        return self._data.dtype  # type: ignore[no-any-return]
+        return self._array.dtype  # type: ignore[no-any-return]
 
     @property
     def device(self) -> str:
@@ -112,8 +114,8 @@ class Tensor(ArrayMethods):
     def requires_grad(self, required: bool) -> None:
         if self._kind != LEAF and self.requires_grad:
             raise RuntimeError("requires_grad can be set only on a leaf, not on a result; use detach()")
-        if required and self.dtype not in dtypes.FLOATS:
-            raise TypeError(f"only a float tensor can require a gradient, got {self.dtype}")
+        if required and self.dtype not in dtypes.INEXACT:
+            raise TypeError(f"only a float or complex tensor can require a gradient, got {self.dtype}")
         if self._kind != (kind := LEAF if required else CONSTANT):
             journal.before_freezing(self)
             self._tell_step()
@@ -146,7 +148,7 @@ class Tensor(ArrayMethods):
     def detach(self) -> Tensor:
         """A constant that shares this tensor's memory."""
         self._tell_step()
-        x = Tensor(self._data)
+        x = Tensor(self._array)
         if self._name:
             x._name = origin_of([self._name])
         return x
@@ -154,7 +156,7 @@ class Tensor(ArrayMethods):
     def numpy(self) -> np.ndarray[Any, Any]:
         """A copy on the host."""
         host = self._on_host(self.data)
-        return host.copy() if host is self._data else host
+        return host.copy() if host is self._array else host
 
     def item(self) -> Any:
         """The only element, as a Python number."""
@@ -183,11 +185,11 @@ class Tensor(ArrayMethods):
             selection = self._select(index)
             if selection.has_arrays:
                 bounds.wait(self._device)  # a bad index must not change anything
-            journal.before_write(self._data)
-            selection.set(self._data, self._conform(values))
+            journal.before_write(self._array)
+            selection.set(self._array, self._conform(values))
             if (step := recording.local.step) is not None and self._device != CPU:
                 step.uses(self._device, [self, values, *(index if isinstance(index, tuple) else [index])])
-        writes.stamp(self._data)
+        writes.stamp(self._array)
 
     def _update(self, op: Callable[[Operand, Operand], Tensor], other: Operand) -> Tensor:
         """`self += other` and its kin."""
@@ -201,11 +203,12 @@ class Tensor(ArrayMethods):
         result = op(self, other)
         if result.shape != self.shape:
             raise ValueError(f"{op.__name__} in place: shape {result.shape} does not fit in {self.shape}")
-        if self.dtype not in dtypes.FLOATS and not np.can_cast(result.dtype, self.dtype, "same_kind"):
+        dtypes.require_same_field(result.dtype, self.dtype)
+        if self.dtype not in dtypes.INEXACT and not np.can_cast(result.dtype, self.dtype, "same_kind"):
             raise TypeError(f"{op.__name__} in place: {result.dtype} does not fit in {self.dtype}")
-        journal.before_write(self._data)
-        devices.write(self._data, result._data)
-        writes.stamp(self._data)
+        journal.before_write(self._array)
+        devices.write(self._array, result._array)
+        writes.stamp(self._array)
         if self._kind == RESULT:
             self._kind = EDITED
         return self
@@ -213,21 +216,22 @@ class Tensor(ArrayMethods):
     def _replace(self, array: Array) -> None:
         """Hold another array, of any dtype or device. Closures that need the old one will raise."""
         recording.refuse("giving a tensor other memory", "Write into it with assign()")
-        self._data, self._device = array, devices.device_of(array)
+        self._array, self._device = array, devices.device_of(array)
         writes.stamp(array)
 
     def _select(self, index: Any) -> Selection:
         items = index if isinstance(index, tuple) else (index,)
         return Selection(
-            tuple(i._data if isinstance(i, Tensor) else i for i in items), self.shape, self._device
+            tuple(i._array if isinstance(i, Tensor) else i for i in items), self.shape, self._device
         )
 
     def _conform(self, values: Operand) -> Array:
         """`values` as an array of this tensor's dtype, on its device."""
         if not isinstance(values, Tensor) and not devices.is_array(values):
-            return tg.tensor(values, self.dtype, self._device)._data
+            return tg.tensor(values, self.dtype, self._device)._array
         values = tg.engine.create.as_tensor(values, self._device)
-        return cast(values._data, self.dtype)
+        dtypes.require_same_field(values.dtype, self.dtype)
+        return cast(values._array, self.dtype)
 
     def _tell_step(self) -> None:
         if (step := recording.local.step) is not None and self._device != CPU:
@@ -252,7 +256,8 @@ class Tensor(ArrayMethods):
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
         remedy = (
-            "Use tapegraph's functions (tg.stack for a list of tensors), or x.numpy() for the values alone"
+            "Leave out np.asarray, use np.stack for np.array of a list, and write np. for cupy.; "
+            "tg.linear_op wraps linear SciPy code. x.numpy() gives the values alone"
         )
         array = self._untracked("converting to an array", remedy)
         if copy is False and self._device != CPU:
@@ -260,31 +265,29 @@ class Tensor(ArrayMethods):
         return np.array(self._on_host(array), dtype=dtype, copy=copy)
 
     def __float__(self) -> float:
-        self._untracked("float()", "Use tapegraph's functions, or x.item() for the value alone")
+        self._untracked("float()", _FOR_A_NUMBER)
         return float(self.item())
+
+    def __complex__(self) -> complex:
+        self._untracked("complex()", _FOR_A_NUMBER)
+        return complex(self.item())
 
     def __dlpack__(self, **options: Any) -> Any:
         array = self._untracked("exporting by DLPack", "Export x.detach() for the values alone")
-        # Some consumers abort on a negative stride, and older ones cannot be told "read-only".
-        if any(stride < 0 for stride in array.strides) or not getattr(array.flags, "writeable", True):
-            if options.get("copy") is False:
-                raise BufferError("a reversed or read-only tensor cannot be exported without a copy")
-            with devices.use(self._device):
-                array = array.copy()
-        return array.__dlpack__(**options)
+        return dlpack.export(array, options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return self._data.__dlpack_device__()  # type: ignore[no-any-return]
+        return self._array.__dlpack_device__()  # type: ignore[no-any-return]
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy must get a key of its own, or it would share the original's gradient."""
         if self._kind != LEAF:
             self._untracked("copying with `copy` or `pickle`", "Use x.copy(), or copy x.detach()")
-        return _restore, (type(self), self._data, self._kind == LEAF, self.name)
+        return _restore, (type(self), self._array, self._kind == LEAF, self.name)
 
     def __repr__(self) -> str:
         prefix = f"{type(self).__name__}("
-        host = self._on_host(self._data)
+        host = self._on_host(self._array)
         parts = [np.array2string(cast(host, dtypes.accumulator(host.dtype)), separator=", ", prefix=prefix)]
         is_cut = not 0 < self.size <= np.get_printoptions()["threshold"]
         parts += [f"shape={self.shape}"] * is_cut + [f"dtype={self.dtype}"]
@@ -293,7 +296,7 @@ class Tensor(ArrayMethods):
         return f"{prefix}{', '.join(parts)})"
 
 
-Operand: TypeAlias = Tensor | Array | float | Sequence[Any]
+Operand: TypeAlias = Tensor | Array | complex | Sequence[Any]
 
 
 def _any_tracked(*values: object) -> bool:

@@ -71,12 +71,12 @@ class BackwardWatch:
         finally:
             state.unwatched = unwatched
         if self._asked & PROFILE:
-            self._graph._norms.update({key: norm(gradient._data) for key, gradient in gradients.items()})
+            self._graph._norms.update({key: norm(gradient._array) for key, gradient in gradients.items()})
 
     def before(self, record: Record, incoming: Sequence[Tensor | None]) -> None:
         if self._asked & PROFILE:
             given = [gy for gy in incoming if gy is not None]
-            record._facts.norms = [norm(gy._data) for gy in given]
+            record._facts.norms = [norm(gy._array) for gy in given]
             self._span = Span(given[0].device)
 
     def after(self, record: Record, incoming: Sequence[Tensor | None], gradients: dict[int, Tensor]) -> None:

@@ -115,10 +115,7 @@ def _pair(parameters: Sequence[Parameter], given: Sequence[Any], what: str) -> l
 def _shared_device(arrays: dict[Parameter, Any]) -> str:
     for p, array in arrays.items():
         if not devices.is_array(array):
-            raise TypeError(
-                f"expected a NumPy or CuPy array for `{p.name}`, got {type(array).__name__} "
-                "(for a tensor x, pass x.data)"
-            )
+            raise TypeError(f"expected an array or a tensor for `{p.name}`, got {type(array).__name__}")
     places = sorted(set(map(devices.device_of, arrays.values())))
     if not places:
         raise TypeError("expected an input array or `out`, to say which device to run on")
@@ -189,9 +186,13 @@ def _convert(parameter: Parameter, dtype: DType | None, value: Any) -> Any:
         if struct.dtype.names is None or struct.size != 1:
             raise TypeError(f"expected one element of a structured dtype for {parameter}, got {value!r}")
         return struct
+    if dtype in dtypes.COMPLEXES:
+        if not isinstance(value, numbers.Complex | np.bool_):
+            raise TypeError(f"expected a number for {parameter}, got {type(value).__name__}")
+        return dtype.type(value)
     if dtype in dtypes.FLOATS:
         if type(value) is not float and not isinstance(value, numbers.Real | np.bool_ | dtypes.bfloat16.type):
-            raise TypeError(f"expected a number for {parameter}, got {type(value).__name__}")
+            raise TypeError(f"expected a real number for {parameter}, got {type(value).__name__}")
         number = dtype.type(value)
         return number.view(np.uint16) if dtype in dtypes.HALVES else number
     if type(value) is not int and not isinstance(value, numbers.Integral | np.bool_):

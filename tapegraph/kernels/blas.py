@@ -17,6 +17,7 @@ from tapegraph.kernels.plans import Operands, planned
 _WORKSPACE_BYTES = 2**24
 _LARGEST = 2**31 - 1
 _DATA_TYPES = {dtypes.float32: 0, dtypes.float64: 1, dtypes.float16: 2, dtypes.bfloat16: 14}  # cudaDataType
+_DATA_TYPES |= {dtypes.complex64: 4, dtypes.complex128: 5}
 _ONE_AND_ZERO = {dtype: np.array([1, 0], dtypes.accumulator(dtype)) for dtype in _DATA_TYPES}
 _ANY_ALGORITHM = -1
 _ALIGNMENT = 256
@@ -162,7 +163,7 @@ def _settings(dtype: dtypes.DType, tf32: bool) -> tuple[tuple[int, int], int]:
     kinds, numbers = library().ComputeType, _ONE_AND_ZERO[dtype]
     single = kinds.COMPUTE_32F_FAST_TF32 if tf32 and dtype == dtypes.float32 else kinds.COMPUTE_32F
     addresses = numbers.ctypes.data, numbers.ctypes.data + numbers.itemsize
-    return addresses, int(kinds.COMPUTE_64F if dtype == dtypes.float64 else single)
+    return addresses, int(kinds.COMPUTE_64F if dtypes.real_of(dtype) == dtypes.float64 else single)
 
 
 def _arranged(

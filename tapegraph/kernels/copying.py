@@ -19,6 +19,7 @@ _WALK = np.dtype(
 )
 _TILE, _BLOCK, _MANY = 64, 256, 2
 _SHORTEST_TILED = 16  # along a shorter axis most of a tile would be idle
+_WIDEST_ITEM = 8  # bytes; a tile of wider ones does not fit in shared memory
 _CPU_TILE = 64
 
 
@@ -118,7 +119,7 @@ def _is_viewable(shape: Shape, strides: Shape, new_shape: Shape) -> bool:
 @functools.lru_cache(maxsize=512)
 def _plan(shape: Shape, strides: Shape, itemsize: int, misalignment: int) -> _Plan | None:
     axes = _merged_axes(shape, strides, itemsize)
-    if len(axes) > _MOST_AXES or any(stride % itemsize for stride in strides):
+    if len(axes) > _MOST_AXES or itemsize > _WIDEST_ITEM or any(stride % itemsize for stride in strides):
         return None
     origin = -sum((axis.length - 1) * min(axis.source, 0) for axis in axes)
     extent = 1 + sum((axis.length - 1) * abs(axis.source) for axis in axes)
@@ -164,7 +165,7 @@ def memory_of(array: Array, origin: int, extent: int) -> Array:
         lowest = array.data - origin * array.itemsize if origin else array.data
         return devices.xp_of(array).ndarray((extent,), array.dtype, lowest)
     lowest = array[tuple(slice(None, None, -1 if stride < 0 else 1) for stride in array.strides)]
-    bits = lowest.view(f"u{array.itemsize}")  # stride tricks do not know bfloat16
+    bits = lowest.view(np.uint16) if array.itemsize == 2 else lowest  # stride tricks do not know bfloat16
     return np.lib.stride_tricks.as_strided(bits, (extent,), (array.itemsize,)).view(array.dtype)
 
 

@@ -113,6 +113,8 @@ template <typename T> __device__ T ceil(T x) {
     else return x;
 }
 
+template <typename T> __device__ T trunc(T x) { return x < 0 ? ceil(x) : floor(x); }
+
 template <typename T> __device__ T invert(T x) { return ~x; }
 __device__ inline bool invert(bool x) { return !x; }
 
@@ -125,11 +127,14 @@ template <typename T> __device__ T power(T a, T b) {
     }
 }
 
+template <typename T> __device__ T fmod(T a, T b) {
+    if constexpr (IS_FLOAT<T>) return ::fmod(a, b);
+    else return b ? a % b : 0;
+}
+
 // It has the sign of b.
 template <typename T> __device__ T remainder(T a, T b) {
-    T rest;
-    if constexpr (IS_FLOAT<T>) rest = fmod(a, b);
-    else rest = b ? a % b : 0;
+    const T rest = fmod(a, b);
     return rest != 0 && (rest > 0) != (b > 0) ? rest + b : rest;
 }
 

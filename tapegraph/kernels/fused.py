@@ -38,7 +38,7 @@ def run(program: Program, operands: Operands, shape: Shape, like: Array) -> Sequ
 def apply(operands: Operands, function: Callable[..., Any], *settings: Any) -> Work:
     """The results of `function(*settings, *operands)`, which is traced on symbols, as one kernel.
 
-    An operand is an array, a float or None.
+    An operand is an array, a number or None.
     """
     program, shape, like = traced(operands, function, settings)
     if not launcher.launches(like):
@@ -52,7 +52,7 @@ def suits(array: Array) -> bool:
 
 
 def evaluate(name: str, dtype: DType, operands: Operands) -> Array:
-    """`elementwise.evaluate`, for a float dtype; or with the name "cast" or "keep", that function."""
+    """`elementwise.evaluate`, for an inexact dtype; or with the name "cast" or "keep", that function."""
     return apply(operands, _single, name, dtype)[0]
 
 
@@ -61,7 +61,7 @@ def traced(
 ) -> tuple[Program, Shape, Array]:
     """The program, the shape of its results, and an array on their device."""
     arrays = [x for x in operands if hasattr(x, "shape")]
-    kinds = [x if x is None else getattr(x, "dtype", dtypes.float64) for x in operands]
+    kinds = [x if x is None else x.dtype if hasattr(x, "dtype") else np.result_type(x, 0.0) for x in operands]
     return _traced(function, settings, *kinds), np.broadcast_shapes(*[x.shape for x in arrays]), arrays[0]
 
 
@@ -134,6 +134,8 @@ def _mapping(operands: Operands, program: Program, shape: Shape, device: str) ->
         return lambda _: [devices.to_device(np.empty(shape, each), device) for each in program.dtypes]
     if not any(hasattr(x, "shape") for x in operands):
         return lambda given: [devices.to_device(y, device) for y in program.run_on_host(given, shape)]
+    if not program.has_c_form:
+        return functools.partial(program.run_by_steps, shape=shape, device=device)
     walk = _walk(operands, program, shape, ())
     if walk.across and math.prod(shape) >= _LARGE:
         return _after_aligning(operands, walk, shape, lambda given: _mapping(given, program, shape, device))

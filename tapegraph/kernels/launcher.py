@@ -20,26 +20,23 @@ _MOST_BINDINGS = 4096
 _bindings: dict[tuple[Any, ...], Binding] = {}
 
 
-class Kernel:
-    """A CUDA kernel, with an optional NumPy twin that stands in for it on the CPU.
+class CompileError(RuntimeError):
+    def __init__(self, name: str, log: str) -> None:
+        super().__init__(f"kernel {name} does not compile:\n{log.strip()}")
+        self.log = log
 
-    `source` is CUDA text or the `Path` of a `.cu` file, and `name` picks one of its `__global__`
-    functions if it has several. That function's signature says how it is called:
+
+class Kernel:
+    """A `__global__` function, with an optional NumPy twin that stands in for it on the CPU.
+
+    `source` is CUDA text or the `Path` of a `.cu` file, and `name` picks one of its functions if it has
+    several. That function's signature says how it is called:
 
     - `const T*` is an input array, and a parameter passed by value is a number. The caller gives
       these, in order, and so the twin gets them. A template type such as `T` follows its array.
     - `T*` is an output. It is allocated, not cleared, and returned.
     - `size` is filled in with the number of threads asked for. A template type named `Index` is `int`
       when every array is small enough for that, and `long long` otherwise.
-
-    >>> import numpy as np, tapegraph as tg
-    >>> scale = tg.Kernel('''
-    ...     template <typename T>
-    ...     __global__ void scale(const T* x, float factor, T* y, long long size) {
-    ...         for (auto i : tg::each(size)) y[i] = factor * x[i];
-    ...     }''', twin=lambda x, factor: factor * x)
-    >>> scale(np.arange(3, dtype="float32"), 2.5)
-    array([0. , 2.5, 5. ], dtype=float32)
     """
 
     def __init__(
@@ -49,17 +46,15 @@ class Kernel:
         *,
         twin: Callable[..., Any] | None = None,
     ) -> None:
-        self._source = f'#line 1 "kernel.cu"\n{source}' if isinstance(source, str) else read(Path(source))
+        self._source = numbered(source) if isinstance(source, str) else read(Path(source))
         self._signature = signature.parse(self._source, name)
+        self.name, self.inputs = self._signature.name, self._signature.inputs
+        self.template = [each.name for each in self._signature.template]
         self._twin = twin
         self._compiled: dict[tuple[str, str], Callable[..., None]] = {}
         self._input_arrays = [i for i, p in enumerate(self._signature.inputs) if p.is_array]
         if not self._signature.outputs:
             raise ValueError(f"Kernel: expected {self.name} to have an output: a pointer that is not const")
-
-    @property
-    def name(self) -> str:
-        return self._signature.name
 
     def __call__(
         self,
@@ -200,12 +195,19 @@ def _compile(program: str, expression: str) -> Callable[..., None]:
     import cupy
 
     module = cupy.RawModule(code=program, options=_OPTIONS, name_expressions=[expression])
-    raw_kernel: Callable[..., None] = module.get_function(expression)
+    try:
+        raw_kernel: Callable[..., None] = module.get_function(expression)
+    except cupy.cuda.compiler.CompileException as error:
+        raise CompileError(expression, error.get_message()) from None
     return raw_kernel
 
 
 def _allocator(like: Array) -> Callable[[Shape, Any], Array]:
     return devices.xp_of(like).ndarray  # type: ignore[no-any-return]
+
+
+def numbered(source: str) -> str:
+    return f'#line 1 "kernel.cu"\n{source}'
 
 
 def read(path: Path) -> str:

@@ -53,7 +53,7 @@ def planned(
 
 def _describe(x: Any) -> Any:
     if not hasattr(x, "shape"):
-        return x is None
+        return x if x is None else type(x) is complex
     if isinstance(x, np.ndarray | np.generic) and not launcher.launches(np.asarray(x)):
         return x.shape, x.strides, x.dtype
     return x.shape, x.strides, x.dtype, address(x) % WIDEST_ACCESS, devices.device_of(x)

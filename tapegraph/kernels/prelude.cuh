@@ -29,6 +29,46 @@ struct bfloat16 {
     __device__ operator float() const { return __uint_as_float(unsigned(bits) << 16); }
 };
 
+// Laid out as NumPy's complex numbers are. Its functions are found only when an argument is complex.
+template <typename R> struct alignas(2 * sizeof(R)) Complex {
+    R re, im;
+    Complex() = default;
+    __device__ Complex(R real, R imaginary = 0) : re(real), im(imaginary) {}
+    template <typename S> __device__ explicit Complex(Complex<S> z) : re(z.re), im(z.im) {}
+
+    friend __device__ bool operator==(Complex a, Complex b) { return a.re == b.re && a.im == b.im; }
+    friend __device__ bool operator!=(Complex a, Complex b) { return !(a == b); }
+    friend __device__ Complex operator-(Complex z) { return {-z.re, -z.im}; }
+    friend __device__ Complex operator+(Complex a, Complex b) { return {a.re + b.re, a.im + b.im}; }
+    friend __device__ Complex operator-(Complex a, Complex b) { return {a.re - b.re, a.im - b.im}; }
+    friend __device__ Complex operator*(Complex a, Complex b) {
+        return {a.re * b.re - a.im * b.im, a.re * b.im + a.im * b.re};
+    }
+    // Smith's method, which squares nothing, and so does not overflow early.
+    friend __device__ Complex operator/(Complex a, Complex b) {
+        if (b.im == 0) return {a.re / b.re, a.im / b.re};
+        if (fabs(b.re) < fabs(b.im)) a = {a.im, -a.re}, b = {b.im, -b.re};
+        const R ratio = b.im / b.re, length = b.re + b.im * ratio;
+        return {(a.re + a.im * ratio) / length, (a.im - a.re * ratio) / length};
+    }
+    __device__ Complex& operator+=(Complex z) { return *this = *this + z; }
+    __device__ Complex& operator-=(Complex z) { return *this = *this - z; }
+    __device__ Complex& operator*=(Complex z) { return *this = *this * z; }
+    __device__ Complex& operator/=(Complex z) { return *this = *this / z; }
+
+    friend __device__ R real(Complex z) { return z.re; }
+    friend __device__ R imag(Complex z) { return z.im; }
+    friend __device__ R abs(Complex z) { return hypot(z.re, z.im); }
+    friend __device__ R arg(Complex z) { return atan2(z.im, z.re); }
+    friend __device__ Complex conj(Complex z) { return {z.re, -z.im}; }
+    friend __device__ Complex exp(Complex z) {
+        const R length = exp(z.re);
+        return z.im == 0 ? Complex(length, z.im) : Complex(length * cos(z.im), length * sin(z.im));
+    }
+};
+using complex64 = Complex<float>;
+using complex128 = Complex<double>;
+
 template <typename T> struct Accumulator {
     using type = T;
 };

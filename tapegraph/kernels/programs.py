@@ -1,5 +1,6 @@
 """Elementwise programs: made from symbols, and run by NumPy or written out as CUDA."""
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -7,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tapegraph.kernels import dtypes, elementwise
+from tapegraph.kernels import devices, dtypes, elementwise
 from tapegraph.kernels.devices import CPU, Array, Shape
 from tapegraph.kernels.dtypes import DType
 from tapegraph.kernels.signature import C_NAMES
@@ -52,9 +53,17 @@ _IN_C = {name: f"{{0}} {sign} {{1}}" for name, sign in _OPERATORS.items()} | {
     **{f"arc{name}": f"a{name}({{0}})" for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
     **{
         name: f"as_numpy::{name}({{0}}, {{1}})"
-        for name in ("power", "floor_divide", "remainder", "logaddexp")
+        for name in ("power", "floor_divide", "fmod", "remainder", "logaddexp")
     },
-    **{name: f"as_numpy::{name}({{0}})" for name in ("invert", "floor", "ceil")},
+    **{name: f"as_numpy::{name}({{0}})" for name in ("invert", "floor", "ceil", "trunc")},
+}
+# All that prelude.cuh can do with complex numbers.
+_COMPLEX_IN_C = {
+    **{name: _IN_C[name] for name in ("add", "subtract", "multiply", "true_divide", "negative", "square")},
+    **{name: _IN_C[name] for name in ("equal", "not_equal", "cast", "where", "keep")},
+    **{name: f"{name}({{0}})" for name in ("real", "imag", "exp")},
+    "absolute": "abs({0})",
+    "conjugate": "conj({0})",
 }
 
 
@@ -92,6 +101,27 @@ class Program:
         self.dtypes = [each.dtype for each in outputs]
         self.input_dtypes = [inputs[place].dtype for place in self.used]
 
+    def _on_complex(self, step: Step) -> bool:
+        return any(self.steps[each].dtype.kind == "c" for each in step.operands)
+
+    @property
+    def has_c_form(self) -> bool:
+        return all(
+            step.function in _COMPLEX_IN_C and (step.function != "cast" or step.dtype.kind == "c")
+            for step in filter(self._on_complex, self.steps)
+        )
+
+    def run_by_steps(self, operands: Sequence[Any], shape: Shape, device: str) -> list[Array]:
+        """With one of NumPy's or CuPy's functions for each."""
+        xp = devices.xp_on(device)
+        given = [
+            x if hasattr(x, "shape") else xp.full((), x, dtype)
+            for x, dtype in zip(operands, self.input_dtypes, strict=True)
+        ]
+        results = [xp.empty(shape, dtype) for dtype in self.dtypes]
+        self._evaluate(given, results, device)
+        return results
+
     def run_on_host(self, operands: Sequence[Any], shape: Shape) -> list[Array]:
         """On as much at a time as a CPU's cache holds."""
         given = [np.asarray(x, dtype) for x, dtype in zip(operands, self.input_dtypes, strict=True)]
@@ -107,27 +137,31 @@ class Program:
         many = _CACHED_ELEMENTS // math.prod(lengths[axis + 1 :])
         for *outer, start in itertools.product(*map(range, lengths[:axis]), range(0, lengths[axis], many)):
             part = [*(slice(i, i + 1) for i in outer), slice(start, start + many)]
-            self._evaluate(*([_part_of(x, part) for x in side] for side in sides))
+            sources, targets = ([_part_of(x, part) for x in side] for side in sides)
+            self._evaluate(sources, targets)
         return results
 
-    def _evaluate(self, given: list[Array], results: list[Array]) -> None:
+    def _evaluate(self, given: list[Array], results: list[Array], device: str = CPU) -> None:
         values: list[Any] = []
+        xp = devices.xp_on(device)
+        constant = np.asarray if device == CPU else functools.partial(xp.full, ())
         for name, operands, dtype, value in self.steps:
             if not operands:
-                values.append(given[value] if name == "input" else np.asarray(value, dtype))
+                values.append(given[value] if name == "input" else constant(value, dtype))
             elif name == "cast":
                 values.append(values[operands[0]].astype(dtype))
             elif name == "keep":
-                values.append(elementwise.keep(np.asarray(values[operands[1]]), values[operands[0]]))
+                values.append(elementwise.keep(xp.asarray(values[operands[1]]), values[operands[0]]))
             else:
-                values.append(elementwise.function(name, CPU)(*map(values.__getitem__, operands)))
+                values.append(elementwise.function(name, device)(*map(values.__getitem__, operands)))
         for result, number in zip(results, self.results, strict=True):
             result[...] = values[number]
 
     def in_c(self, inputs: Sequence[str]) -> list[str]:
         """A statement for each step, which defines `v` and its number, from an expression for each input."""
         lines = []
-        for number, (name, operands, dtype, value) in enumerate(self.steps):
+        for number, step in enumerate(self.steps):
+            (name, operands, dtype, value), forms = step, _COMPLEX_IN_C if self._on_complex(step) else _IN_C
             given = [
                 f"float(v{each})" if self.steps[each].dtype in dtypes.HALVES else f"v{each}"
                 for each in operands
@@ -135,7 +169,9 @@ class Program:
             if not operands:
                 expression = inputs[value] if name == "input" else _literal(value)
             else:
-                expression = _IN_C[name].format(*given) if name in _IN_C else f"{name}({', '.join(given)})"
+                expression = forms[name].format(*given) if name in forms else f"{name}({', '.join(given)})"
+            if dtype.kind == "c":
+                expression = f"{C_NAMES[dtype]}({expression})"
             lines.append(f"const {C_NAMES[dtype]} v{number} = {expression};")
         return lines
 
@@ -144,7 +180,9 @@ def _part_of(x: Array, part: list[slice]) -> Array:
     return x[tuple([each if n > 1 else slice(None) for each, n in zip(part, x.shape, strict=False)])]
 
 
-def _literal(value: float) -> str:
+def _literal(value: complex) -> str:
+    if not isinstance(value, int | float):
+        return f"{_literal(value.real)}, {_literal(value.imag)}"
     if isinstance(value, int):
         return f"{value % 2**64}ull"
     if not math.isfinite(value):

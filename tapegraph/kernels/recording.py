@@ -44,9 +44,9 @@ class Recording:
         self.devices.add(device)
         for x in operands:
             if hasattr(type(x), "_key"):  # a tensor
-                self.used.append(weakref.ref(x._data if x._data.base is None else x._data.base))
+                self.used.append(weakref.ref(x._array if x._array.base is None else x._array.base))
                 if x._key < self.start and x._key not in self.tensors:
-                    self.tensors[x._key] = weakref.ref(x), weakref.ref(x._data), x._kind
+                    self.tensors[x._key] = weakref.ref(x), weakref.ref(x._array), x._kind
 
     def touches_gradient(self, leaf: Any, is_read: bool) -> None:
         if leaf._key < self.start:

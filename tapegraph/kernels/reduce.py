@@ -8,23 +8,25 @@ import numpy as np
 
 from tapegraph.kernels import devices, dtypes, fused, launcher, symbols
 from tapegraph.kernels.devices import Array, Shape
-from tapegraph.kernels.elementwise import cast, widen
+from tapegraph.kernels.elementwise import cast, joined, parts, widen
 from tapegraph.kernels.plans import Operands, planned
 
 _HOW = {"sum": "sum", "mean": "sum", "max": "max", "min": "min"}
-_SMALLEST = 2**12  # below this, CuPy's own costs the host less
+_SMALLEST = 2**10  # below this, a kernel of our own is not worth compiling
 _LONGEST_RUN = 1024  # of float32 additions one after another; NumPy sums a longer one in float64
 
 
 def reduce(x: Array, method: str, axes: Shape, keepdims: bool = False) -> Array:
     """The array method of that name. A float keeps its dtype, though 16-bit ones are reduced in float32."""
-    if x.dtype not in dtypes.FLOATS or type(x) is symbols.Symbol:
+    if x.dtype not in dtypes.INEXACT or type(x) is symbols.Symbol:
         return getattr(x, method)(axis=axes, keepdims=keepdims)
     options = {}
     if not launcher.launches(x):
         if method in ("sum", "mean") and x.size > _LONGEST_RUN and _serial_adds(x, axes) > _LONGEST_RUN:
-            options["dtype"] = dtypes.float64
+            options["dtype"] = dtypes.promote(x.dtype, dtypes.float64)
     elif method in _HOW and x.size >= _SMALLEST:
+        if x.dtype.kind == "c":
+            return joined(reduce(parts(x), method, axes, keepdims))
         return _reduce((x,), method, axes, keepdims)[0]
     return cast(getattr(widen(x), method)(axis=axes, keepdims=keepdims, **options), x.dtype)
 
@@ -55,7 +57,7 @@ def norm(x: Array, order: float = 2.0) -> Array:
     """Of all the elements, left on the device. In float64, where squares of float32 stay in range."""
     xp = devices.xp_of(x)
     with devices.use(devices.device_of(x)), np.errstate(all="ignore"):
-        flat = widen(x).reshape(-1)
+        flat = (abs(x) if x.dtype.kind == "c" else widen(x)).reshape(-1)
         if order == math.inf and x.size:
             return xp.asarray(abs(flat).max(), np.float64)
         if order == 2 and xp is np:  # without a widened copy

@@ -24,6 +24,8 @@ C_NAMES: dict[DType, str] = {
         (bfloat16.name, "tg::bfloat16"),
         ("float32", "float"),
         ("float64", "double"),
+        ("complex64", "tg::complex64"),
+        ("complex128", "tg::complex128"),
     ]
 }
 C_TYPES: dict[str, DType] = {name: dtype for dtype, name in C_NAMES.items()} | {
@@ -68,21 +70,24 @@ class Signature:
         return [p for p in self.parameters if p.is_output]
 
 
+def without_comments(source: str) -> str:
+    """Everything else stays at its place."""
+    return _COMMENT.sub(lambda comment: " " * len(comment[0]), source)
+
+
+def _kernels(source: str) -> dict[str, re.Match[str]]:
+    return {match[2]: match for match in _KERNEL.finditer(_BOUNDS.sub(" ", without_comments(source)))}
+
+
+def names(source: str) -> list[str]:
+    """Of the `__global__` functions."""
+    return list(_kernels(source))
+
+
 def parse(source: str, name: str | None) -> Signature:
     """The signature of the `__global__` function called `name`, or of the only one."""
-    code = _BOUNDS.sub(" ", _COMMENT.sub(" ", source))
-    kernels = {match[2]: match for match in _KERNEL.finditer(code)}
-    if not kernels:
-        raise ValueError(
-            "Kernel: expected a `__global__ void` function in the source, found none. "
-            "A string is taken as source; give a file as a pathlib.Path"
-        )
-    if name is None and len(kernels) == 1:
-        (name,) = kernels
-    if name not in kernels:
-        cure = "; give a function as twin=" * callable(name)
-        raise ValueError(f"Kernel: expected `name` to be one of {list(kernels)}, got {name!r}" + cure)
-    match = kernels[name]
+    kernels = _kernels(source)
+    (match,) = kernels.values() if name is None else [kernels[name]]
     return Signature(match[2], _parameters(match[1] or ""), _parameters(match[3]))
 
 

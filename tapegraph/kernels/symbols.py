@@ -19,6 +19,7 @@ BRANCHES = (
 CLOSES_OVER = "a fused function cannot use a tensor or array that it makes or closes over; pass it in"
 
 _COMPARISONS = "equal", "not_equal", "less", "less_equal", "greater", "greater_equal"
+_OF_NUMBERS = dtypes.int64, dtypes.float64, dtypes.complex128  # those of Python's
 _next_serial = itertools.count().__next__
 
 
@@ -49,7 +50,7 @@ class Symbol:
         )
         variables = [each for each in operands if each.function != "constant" or each.shape]
         self.is_weak: bool = (
-            bool(variables) and all(each.is_weak for each in variables) and dtype.itemsize == 8
+            bool(variables) and all(each.is_weak for each in variables) and dtype in _OF_NUMBERS
         )
         self.serial = _next_serial()
 
@@ -72,7 +73,7 @@ class Symbol:
         return self
 
     def round(self, decimals: int) -> "Symbol":
-        if self.dtype not in dtypes.FLOATS and decimals >= 0:
+        if self.dtype not in dtypes.INEXACT and decimals >= 0:
             return self
         return call("true_divide", call("rint", self * 10.0**decimals), 10.0**decimals)
 
@@ -118,7 +119,7 @@ def where(mask: Symbol, a: Symbol, b: Any) -> Symbol:
     shape = np.broadcast_shapes(*(each.shape for each in given))
     chosen = Symbol("where" if len(given) == 3 else "keep", given, a.dtype, shape)
     chosen.is_weak = (
-        all(each.is_weak or each.function == "constant" for each in given[1:]) and a.itemsize == 8
+        all(each.is_weak or each.function == "constant" for each in given[1:]) and a.dtype in _OF_NUMBERS
     )
     return chosen
 

@@ -18,7 +18,7 @@ from tapegraph.kernels import copying, devices, dtypes, launcher, recording, red
 from tapegraph.kernels.binding import Struct
 from tapegraph.kernels.common import WARP, address
 from tapegraph.kernels.devices import Array
-from tapegraph.kernels.elementwise import widen
+from tapegraph.kernels.elementwise import parts, widen
 from tapegraph.kernels.launcher import Kernel
 
 Column = list[Array]  # one for each parameter
@@ -42,6 +42,9 @@ def update(
     def padded() -> Sequence[float]:
         return [*advance(), *[0.0] * _SETTINGS][:_SETTINGS]
 
+    if weights[0].dtype.kind == "c":  # each part is a weight of its own, as in PyTorch
+        weights, gradients = list(map(parts, weights)), list(map(parts, gradients))
+        states = [each and list(map(parts, each)) for each in states]
     settings, live = recording.live(padded, _SETTINGS, np.float64)
     if launcher.launches(weights[0]):
         _launch(rule, weights, gradients, states, settings, live)
@@ -52,6 +55,7 @@ def update(
 
 def scale(arrays: Column, factor: Array) -> None:
     """Multiply arrays of one dtype and device, in place, by a 0-d float64 array."""
+    arrays = list(map(parts, arrays))
     if launcher.launches(factor):
         _launch(_SCALE, arrays, arrays, [], [0.0] * _SETTINGS, factor.repeat(_SETTINGS))
         return
@@ -62,14 +66,16 @@ def scale(arrays: Column, factor: Array) -> None:
 def norm(arrays: Column, order: float) -> Array:
     """Of all the elements of arrays of one dtype and device, in float64, and left on the device."""
     xp = devices.xp_of(arrays[0])
+    if arrays[0].dtype.kind == "c":
+        arrays = [xp.asarray(abs(x)) for x in arrays]
     if not launcher.launches(arrays[0]):
         return reduce.norm(xp.stack([reduce.norm(x, order) for x in arrays]), order)
     packed, none = _packed(arrays), xp.empty(0, arrays[0].dtype)
-    parts = [
+    found = [
         _POWERS(table, none, order, order == math.inf, shape=(size // WARP,), size=size, block=_BLOCK)
         for table, size in _tables([packed])
     ]
-    powers = parts[0] if len(parts) == 1 else copying.concatenate(parts, 0)
+    powers = found[0] if len(found) == 1 else copying.concatenate(found, 0)
     if order == math.inf:
         return reduce.norm(powers, order)
     return xp.asarray(reduce.reduce(powers, "sum", (0,)) ** (1 / order))

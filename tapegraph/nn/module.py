@@ -25,7 +25,7 @@ class Parameter(Tensor):
 
     def __init__(self, data: Operand, requires_grad: bool = True) -> None:
         data = _owned(data)
-        super().__init__(data._data)
+        super().__init__(data._array)
         self.requires_grad, self.name = requires_grad, data.name
 
 
@@ -215,8 +215,8 @@ class Module(Journaled):
             moved = x.detach().to(device or x.device)
             if dtype is not None and x.dtype in dtypes.FLOATS:
                 moved = moved.astype(dtype, copy=False)
-            if moved._data is not x._data:
-                x._replace(moved._data)
+            if moved._array is not x._array:
+                x._replace(moved._array)
         return self
 
     def state_dict(self) -> dict[str, Tensor]:
@@ -290,7 +290,7 @@ def _owned(data: Operand) -> Tensor:
 
 def _fitted(value: Operand, x: Tensor) -> Tensor:
     """A copy that can be written into `x`."""
-    devices.require_writable(x._data)
+    devices.require_writable(x._array)
     with no_grad():
         given = as_tensor(value)
         if given.shape != x.shape:

@@ -37,7 +37,7 @@ def _relu_backward(y: Tensor, gy: Tensor) -> Tensor:
     if local.state.graphs or y._device is symbols.DEVICE:
         return keep(gy, y != 0)
     return Tensor(
-        fused.apply((y._data, gy._data), _passed)[0]
+        fused.apply((y._array, gy._array), _passed)[0]
     )  # with `y` first, it lies in memory as that does
 
 

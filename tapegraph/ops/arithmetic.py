@@ -1,22 +1,34 @@
 """Broadcasting arithmetic."""
 
+import math
+
 from tapegraph.engine.create import as_tensor
 from tapegraph.engine.op import Result, op
 from tapegraph.engine.tensor import Operand, Tensor
 from tapegraph.kernels import dtypes
 from tapegraph.kernels.dtypes import DType
 from tapegraph.ops.compare import where
+from tapegraph.ops.complex_numbers import conjugated, is_complex, real
 from tapegraph.ops.creation import zeros_like
-from tapegraph.ops.maths import log
+from tapegraph.ops.maths import log, round
 from tapegraph.ops.operands import apply, tensors, with_first
+from tapegraph.ops.rules import by_rule, holomorphic
 
 
 def _same(gy: Tensor) -> Tensor:
     return gy
 
 
+def _times(gy: Tensor, factor: Operand) -> Tensor:
+    return gy * factor
+
+
+def _twice_times(gy: Tensor, factor: Operand) -> Tensor:
+    return gy * 2 * factor
+
+
 def _quotient_dtype(dtype: DType) -> DType:
-    return dtypes.float32
+    return dtypes.complex64 if dtype.kind == "c" else dtypes.float32
 
 
 @op(higher_order=True)
@@ -34,14 +46,17 @@ def subtract(a: Operand, b: Operand) -> Result:
 @op(higher_order=True)
 def multiply(a: Operand, b: Operand) -> Result:
     """`a * b`."""
-    return apply("multiply", a, b), (with_first(multiply, b), with_first(multiply, a))
+    y = apply("multiply", a, b)
+    if y._array.dtype.kind == "c":
+        return y, (holomorphic(_times, b), holomorphic(_times, a))
+    return y, (with_first(multiply, b), with_first(multiply, a))
 
 
 @op(higher_order=True)
 def divide(a: Operand, b: Operand) -> Result:
     """`a / b`. It is float32 unless an operand is a float tensor or array."""
     y = apply("true_divide", a, b, integers_as=_quotient_dtype)
-    return y, (lambda gy: gy / b, lambda gy: -gy * (y / b))
+    return y, (holomorphic(lambda gy, b: gy / b, b), lambda gy: -gy * conjugated(y / b))
 
 
 @op(higher_order=True)
@@ -57,20 +72,29 @@ def remainder(a: Operand, b: Operand) -> Result:
 
 
 @op(higher_order=True)
+def fmod(a: Operand, b: Operand) -> Result:
+    """The remainder that has the sign of `a`."""
+    y = apply("fmod", a, b)
+    return y, (_same, lambda gy: -gy * round((a - y) / b))
+
+
+@op(higher_order=True)
 def power(a: Operand, b: Operand) -> Result:
     """`a ** b`. Both gradients of `0 ** 0` are 0."""
+    if type(b) in (int, float) and b == 2 and isinstance(a, Tensor) and a._array.dtype in dtypes.INEXACT:
+        return apply("square", a), (holomorphic(_twice_times, a), None)
     y = apply("power", a, b)
     dtype = y.dtype
 
     def to_base(gy: Tensor) -> Tensor:
         if isinstance(b, int | float):
-            return zeros_like(gy) if b == 0 else gy * b * (a if b == 2 else power(a, b - 1))
+            return zeros_like(gy) if b == 0 else gy * b * conjugated(power(a, b - 1))
         base, exponent = (x.astype(dtype, copy=False) for x in tensors(a, b))
-        return gy * exponent * where((base == 0) & (exponent == 0), 1, base) ** (exponent - 1)
+        return gy * conjugated(exponent * where((base == 0) & (exponent == 0), 1, base) ** (exponent - 1))
 
     def to_exponent(gy: Tensor) -> Tensor:
         base = tensors(a, b)[0].astype(dtype, copy=False)
-        return gy * y * log(where(base == 0, 1, base))
+        return gy * conjugated(y * log(where(base == 0, 1, base)))
 
     return y, (to_base, to_exponent)
 
@@ -84,26 +108,42 @@ def negative(x: Operand) -> Result:
 @op(higher_order=True)
 def abs(x: Operand) -> Result:
     """The absolute value. The gradient at 0 is 0."""
-    return apply("absolute", x), lambda gy: gy * sign(x)
+    return apply("absolute", x), by_rule(lambda gy, x: gy * sign(x), x)
 
 
 @op(higher_order=True)
 def sign(x: Operand) -> Result:
-    """-1, 0 or 1. The gradient is 0."""
-    return apply("sign", x), zeros_like
+    """-1, 0 or 1, with gradient 0. Of a complex number, `x / abs(x)`, and 0 at 0."""
+    x = as_tensor(x)
+    if not is_complex(x):
+        return apply("sign", x), zeros_like
+    y = _over_length(x, x)
+    return y, lambda gy: _over_length(gy - y * real(conjugated(y) * gy), x)
+
+
+def _over_length(value: Tensor, z: Tensor) -> Tensor:
+    length = abs(z)
+    return value / where(length == 0, math.inf, length)
+
+
+@op(higher_order=True)
+def copysign(a: Operand, b: Operand) -> Result:
+    """The magnitude of `a` with the sign of `b`."""
+    y = apply("copysign", a, b, integers_as=dtypes.floating)
+    return y, (lambda gy: gy * sign(a) * sign(y), zeros_like)
 
 
 @op(higher_order=True)
 def square(x: Operand) -> Result:
     """`x * x`."""
-    return apply("square", x), lambda gy: gy * 2 * x
+    return apply("square", x), holomorphic(_twice_times, x)
 
 
 @op(higher_order=True)
 def reciprocal(x: Operand) -> Result:
     """`1 / x`."""
     y = apply("true_divide", 1, as_tensor(x), integers_as=_quotient_dtype)
-    return y, lambda gy: -gy * y * y
+    return y, holomorphic(lambda gy, y: -gy * y * y, y)
 
 
 # The commonest operators are the ops themselves. Their methods only pass the call on, which costs a frame.

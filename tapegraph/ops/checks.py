@@ -77,22 +77,27 @@ def index_operand(value: Operand, device: str) -> Tensor:
 
 
 def require_float(x: Tensor, what: str = "input") -> None:
-    if x._data.dtype not in dtypes.FLOATS:
+    if x._array.dtype not in dtypes.FLOATS:
+        require_real(x)
         raise TypeError(f"expected a float {what}, got {x.dtype}; convert it with astype('float32')")
+
+
+def require_real(x: Tensor) -> None:
+    dtypes.require_real(x._array.dtype)
 
 
 def require_weights(x: Tensor, weight: Tensor, bias: Tensor | None, outputs: Shape | None = None) -> None:
     """A layer's input, weight and bias have one float dtype, and there is a bias for each output."""
-    dtype = weight._data.dtype
+    dtype = weight._array.dtype
     require_float(weight, "weight")
     for what, other in ("an input", x), ("a bias", bias):
-        if other is not None and other._data.dtype != dtype and not mixes(other.dtype, dtype):
+        if other is not None and other._array.dtype != dtype and not mixes(other.dtype, dtype):
             raise TypeError(
                 f"expected {what} of the weight's dtype, {weight.dtype}, got {other.dtype}; "
                 f"convert it with astype('{weight.dtype}'), or the layer with its to()"
             )
-    outputs = weight._data.shape[:1] if outputs is None else outputs
-    if bias is not None and bias._data.shape != outputs:
+    outputs = weight._array.shape[:1] if outputs is None else outputs
+    if bias is not None and bias._array.shape != outputs:
         raise ValueError(f"expected a bias of shape {outputs}, got {bias.shape}")
 
 

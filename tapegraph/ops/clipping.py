@@ -51,7 +51,7 @@ def clip_grad_norm_(
             with devices.use(device):
                 updates.scale(arrays, scale.to(device).data)
             writes.stamp(*arrays)
-    return total.astype(dtypes.accumulator(gradients[0].dtype))
+    return total.astype(dtypes.real_of(dtypes.accumulator(gradients[0].dtype)))
 
 
 @named

@@ -137,15 +137,15 @@ def _tf32(x: Tensor) -> bool:
 
 
 def _to_bias(gy: Tensor) -> Tensor:
-    axes = (0, *range(2, gy._data.ndim))
+    axes = (0, *range(2, gy._array.ndim))
     if local.state.graphs or not devices.is_current(gy._device):
         return gy.sum(axes)
-    return Tensor(reduce(gy._data, "sum", axes))
+    return Tensor(reduce(gy._array, "sum", axes))
 
 
 def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, window: Layout, groups: int = 1) -> Result:
     y = kernels.convolve(
-        x._data, weight._data, None if bias is None else bias._data, window, groups, _tf32(weight)
+        x._array, weight._array, None if bias is None else bias._array, window, groups, _tf32(weight)
     )
     return Tensor(y), (
         lambda gy: _transpose(gy, weight, None, window, groups),
@@ -156,7 +156,7 @@ def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, window: Layout, gr
 
 def _image_adjoint(y: Tensor, weight: Tensor, bias: Tensor | None, window: Layout, groups: int = 1) -> Result:
     x = kernels.image_adjoint(
-        y._data, weight._data, None if bias is None else bias._data, window, groups, _tf32(weight)
+        y._array, weight._array, None if bias is None else bias._array, window, groups, _tf32(weight)
     )
     return Tensor(x), (
         lambda gx: _forward(gx, weight, None, window, groups),
@@ -167,7 +167,7 @@ def _image_adjoint(y: Tensor, weight: Tensor, bias: Tensor | None, window: Layou
 
 @op(higher_order=True)
 def _conv_filter_adjoint(x: Tensor, y: Tensor, window: Layout, groups: int = 1) -> Result:
-    return Tensor(kernels.filter_adjoint(x._data, y._data, window, groups, _tf32(x))), (
+    return Tensor(kernels.filter_adjoint(x._array, y._array, window, groups, _tf32(x))), (
         lambda gw: _transpose(y, gw, None, window, groups),
         lambda gw: _forward(x, gw, None, window, groups),
     )

@@ -120,8 +120,8 @@ def full_like(
 def _from_host(
     values: np.ndarray[Any, Any], dtype: DTypeLike, device: str | None, requires_grad: bool
 ) -> Tensor:
-    if dtype is None and values.dtype == np.float64:
-        dtype = dtypes.float32
+    if dtype is None:
+        dtype = dtypes.SINGLE.get(values.dtype)
     return tensor(values, dtype, device, requires_grad)
 
 

@@ -48,7 +48,9 @@ def in_dimensions(function: Callable[Concatenate[Form, P], R], ndim: int) -> Cal
     return named(call)
 
 
-def recorded_as(name: str, forward: Callable[..., tuple[R, Backward]]) -> Callable[..., R]:
+def recorded_as(
+    name: str, forward: Callable[..., tuple[R, Backward]], higher_order: bool = True
+) -> Callable[..., R]:
     """`forward` as an op that has a public function's name on the tape."""
     if (name, forward) not in _ops:
 
@@ -57,5 +59,5 @@ def recorded_as(name: str, forward: Callable[..., tuple[R, Backward]]) -> Callab
             return forward(*args)
 
         renamed.__name__ = name
-        _ops[name, forward] = op(renamed, higher_order=True)
+        _ops[name, forward] = op(renamed, higher_order=higher_order)
     return _ops[name, forward]

@@ -17,6 +17,7 @@ from tapegraph.engine.tensor import Operand, Tensor
 from tapegraph.kernels import dtypes
 from tapegraph.kernels.devices import Shape
 from tapegraph.ops import operands
+from tapegraph.ops.complex_numbers import conjugated
 from tapegraph.ops.layout import broadcast_to
 from tapegraph.ops.operands import narrow, wide
 
@@ -109,7 +110,7 @@ def _einsum(*members: Tensor, subscripts: str) -> Result:
         reached = "".join(letter for letter in own if letter in "".join(given))
 
         def backward(gy: Tensor) -> Tensor:
-            gx = _einsum(gy, *rest, subscripts=f"{','.join(given)}->{reached}")
+            gx = _einsum(gy, *map(conjugated, rest), subscripts=f"{','.join(given)}->{reached}")
             if reached == own:
                 return gx
             return broadcast_to(

@@ -81,9 +81,9 @@ def fusing(f: Callable[P, R], name: str, sees_shape: bool = False) -> Callable[P
 
 def _kinds(given: list[Any], tensors: list[Tensor]) -> list[Any]:
     """What a trace depends on. Beside integer tensors, that includes an integer, which may not fit."""
-    live = (float,) if any(x._data.dtype.kind in "iu" for x in tensors) else (float, int)
+    live = (float,) if any(x._array.dtype.kind in "iu" for x in tensors) else (float, int)
     return [
-        x._data.dtype.type
+        x._array.dtype.type
         if isinstance(x, Tensor)
         else type(x)
         if type(x) in live
@@ -108,8 +108,8 @@ def _prepared(value: Any, device: str | None) -> Any:
 def _common_shape(tensors: list[Tensor]) -> Shape:
     if not tensors:
         raise TypeError("expected at least one tensor or array among the arguments")
-    shape: Shape = tensors[0]._data.shape
-    return shape if all(x._data.shape == shape for x in tensors) else operands.broadcast_shape(tensors)
+    shape: Shape = tensors[0]._array.shape
+    return shape if all(x._array.shape == shape for x in tensors) else operands.broadcast_shape(tensors)
 
 
 @contextlib.contextmanager
@@ -126,7 +126,7 @@ def _apart(graph: Graph, run: Recording | None = None) -> Iterator[None]:
 
 def _symbolic(dtype: dtypes.DType, shape: Shape) -> Tensor:
     x = Tensor(Symbol("input", (), dtype, shape))
-    x.requires_grad = dtype in dtypes.FLOATS
+    x.requires_grad = dtype in dtypes.INEXACT
     return x
 
 
@@ -177,7 +177,7 @@ def _checked(y: Any) -> Tensor:
         raise TypeError(f"expected the function to return tensors, got {type(y).__name__}")
     if y.device != symbols.DEVICE:
         raise TypeError(symbols.CLOSES_OVER)
-    return y.astype(dtypes.float32) if y._data.is_weak and y.dtype == dtypes.float64 else y
+    return y.astype(dtypes.float32) if y._array.is_weak and y.dtype == dtypes.float64 else y
 
 
 class _Formula:
@@ -193,7 +193,7 @@ class _Formula:
             outputs,
             shape,
         )
-        self.program = Program([x._data for x in inputs], [y._data for y in outputs])
+        self.program = Program([x._array for x in inputs], [y._array for y in outputs])
         self._derivatives: dict[object, tuple[_Formula | None, list[int]]] = {}
 
     def _held(self) -> list[Any]:
@@ -232,9 +232,9 @@ class _Formula:
 
 
 def _unrounded(y: Tensor) -> Tensor:
-    if y._data.function != "cast" or y.dtype not in dtypes.HALVES:
+    if y._array.function != "cast" or y.dtype not in dtypes.HALVES:
         return y
-    wide = Tensor(y._data.operands[0])
+    wide = Tensor(y._array.operands[0])
     wide._key, wide._kind = y._key, y._kind
     return wide
 
@@ -243,14 +243,14 @@ def _evaluate(
     _formula: _Formula, _shape: Shape, _needed: tuple[int, ...], *_given: Any
 ) -> tuple[list[Tensor], Backward]:
     program, like = _formula.program, next(x for x in _given if isinstance(x, Tensor))
-    used = [x._data if isinstance(x, Tensor) else x for x in map(_given.__getitem__, program.used)]
-    results = list(map(Tensor, fused.run(program, used, _shape, like._data)))
+    used = [x._array if isinstance(x, Tensor) else x for x in map(_given.__getitem__, program.used)]
+    results = list(map(Tensor, fused.run(program, used, _shape, like._array)))
     if not _needed:
         return results, None
     summed = tuple([i for i in _needed if _given[i].shape != _shape])
     # It keeps only what the gradients are made from.
     whole, _ = _formula.derivative(
-        _needed, tuple([i for i, y in enumerate(results) if y.dtype in dtypes.FLOATS]), summed
+        _needed, tuple([i for i, y in enumerate(results) if y.dtype in dtypes.INEXACT]), summed
     )
     kept = [x if whole and i in whole.program.used else None for i, x in enumerate(_given)]
 

@@ -73,11 +73,12 @@ class At:
 
     def _arguments(self, values: Operand) -> tuple[Tensor, Tensor, Selection]:
         x = self._x
-        if x.dtype not in dtypes.FLOATS and as_tensor(values, x.device).dtype in dtypes.FLOATS:
+        if x.dtype not in dtypes.INEXACT and as_tensor(values, x.device).dtype in dtypes.INEXACT:
             raise TypeError(f"expected values that fit in {x.dtype}, got floats; convert one with astype")
         values = as_tensor(
             values if hasattr(values, "dtype") else tensor(values, x.dtype, x.device), x.device
         )
+        dtypes.require_same_field(values.dtype, x.dtype)
         with devices.use(x.device):
             selection = x._select(self._where)
             spare = values.ndim - selection.ndim

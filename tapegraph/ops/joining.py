@@ -20,7 +20,7 @@ from tapegraph.ops.layout import ravel
 _COPYING_MODES = ("reflect", "symmetric", "edge", "wrap")
 
 
-def _along(axis: int, index: Any) -> tuple[Any, ...]:
+def along(axis: int, index: Any) -> tuple[Any, ...]:
     return (*[slice(None)] * axis, index)
 
 
@@ -62,7 +62,7 @@ def stack(arrays: Iterable[Operand], axis: int = 0) -> Tensor:
 
 @op(higher_order=True)
 def _stack(members: list[Tensor], axis: int) -> Result:
-    y = copying.concatenate([each[_along(axis, None)] for each in operands.as_arrays(members)], axis)
+    y = copying.concatenate([each[along(axis, None)] for each in operands.as_arrays(members)], axis)
     return Tensor(y), lambda gy: _unstack(gy, axis)
 
 
@@ -83,7 +83,7 @@ def split(x: Operand, indices_or_sections: int | Sequence[int], axis: int = 0) -
         cuts = checks.integers(indices_or_sections, "an index")
         edges = [0, *(slice(cut).indices(length)[1] for cut in cuts), length]
         if edges != sorted(edges):  # the parts overlap
-            return [x[_along(axis, slice(*pair))] for pair in itertools.pairwise(edges)]
+            return [x[along(axis, slice(*pair))] for pair in itertools.pairwise(edges)]
         return _split(x, edges, axis)
     sections = checks.integer(indices_or_sections, "the number of sections")
     if sections < 1 or length % sections:
@@ -93,7 +93,7 @@ def split(x: Operand, indices_or_sections: int | Sequence[int], axis: int = 0) -
 
 @op(higher_order=True)
 def _split(x: Tensor, edges: list[int], axis: int) -> tuple[list[Tensor], Backward]:
-    parts = [Tensor(x.data[_along(axis, slice(*pair))]) for pair in itertools.pairwise(edges)]
+    parts = [Tensor(x.data[along(axis, slice(*pair))]) for pair in itertools.pairwise(edges)]
     layouts = [(part.shape, part.dtype, part.device) for part in parts]
 
     def backward(*gys: Tensor | None) -> Tensor:
@@ -147,7 +147,7 @@ def _pad(
 def _pad_by_copying(x: Tensor, widths: list[list[int]], mode: Any) -> Result:
     steps = []
     for axis in np.flatnonzero(np.any(widths, axis=-1)).tolist():
-        selection = x._select(_along(axis, np.pad(np.arange(x.shape[axis]), widths[axis], mode)))
+        selection = x._select(along(axis, np.pad(np.arange(x.shape[axis]), widths[axis], mode)))
         steps.append((selection, x.shape))
         x = getitem(x, selection)
 
@@ -167,6 +167,6 @@ def _pad_with(x: Tensor, widths: list[list[int]], values: list[list[float]] | No
     y[inside] = x.data
     values = values or [[0, 0]] * x.ndim
     for axis, (kept, (before, after)) in enumerate(zip(inside, values, strict=True)):
-        y[_along(axis, slice(kept.start))] = before
-        y[_along(axis, slice(kept.stop, None))] = after
+        y[along(axis, slice(kept.start))] = before
+        y[along(axis, slice(kept.stop, None))] = after
     return Tensor(y), lambda gy: gy[inside]

@@ -19,9 +19,9 @@ def astype(x: Operand, dtype: DTypeLike, *, copy: bool = True) -> Result:
     """A copy of `x` in another dtype. With `copy=False` it shares memory if the dtype is the same."""
     dtype = dtypes.resolve(dtype)
     array = as_tensor(x).data
-    is_ours = array.dtype != dtype and dtype in dtypes.FLOATS and fused.suits(array)
+    is_ours = array.dtype != dtype and dtype in dtypes.INEXACT and fused.suits(array)
     y = Tensor(fused.evaluate("cast", dtype, [array]) if is_ours else array.astype(dtype, copy=copy))
-    return y, (lambda gy: gy) if dtype in dtypes.FLOATS else None
+    return y, (lambda gy: gy) if dtype in dtypes.INEXACT else None
 
 
 @op(higher_order=True)

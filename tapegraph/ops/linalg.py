@@ -15,6 +15,7 @@ from tapegraph.kernels.devices import Array
 from tapegraph.kernels.reduce import reduce
 from tapegraph.ops import checks, operands
 from tapegraph.ops.compare import keep
+from tapegraph.ops.complex_numbers import conjugated
 from tapegraph.ops.creation import arange
 from tapegraph.ops.layout import moveaxis
 from tapegraph.ops.operands import with_first
@@ -42,14 +43,19 @@ def matmul(a: Operand, b: Operand) -> Result:
     y = Tensor(blas.matmul(first, second, allows_tf32()))
 
     def to_left(gy: Tensor) -> Tensor:
-        return _shaped(gy, product) @ _shaped(right, columns).mT
+        return _shaped(gy, product) @ adjoint(_shaped(right, columns))
 
     def to_right(gy: Tensor) -> Tensor:
         if len(columns) == 2:  # one product, instead of one for each of the batch and then a sum
-            return _shaped(_as_rows(left).mT @ _as_rows(_shaped(gy, product)), right_shape)
-        return _shaped(left, rows).mT @ _shaped(gy, product)
+            return _shaped(adjoint(_as_rows(left)) @ _as_rows(_shaped(gy, product)), right_shape)
+        return adjoint(_shaped(left, rows)) @ _shaped(gy, product)
 
     return y, (to_left, to_right)
+
+
+def adjoint(x: Tensor) -> Tensor:
+    """The conjugate transposes of the matrices in the last two axes."""
+    return conjugated(x).mT
 
 
 def _shaped(x: Tensor, shape: tuple[int, ...]) -> Tensor:
@@ -76,11 +82,11 @@ def dot(a: Operand, b: Operand) -> Tensor:
 def linear(x: Operand, weight: Operand, bias: Operand | None = None) -> Result:
     """`x @ weight.T + bias`, for x (..., in), weight (out, in) and bias (out,)."""
     x, weight, bias = operands.layer_tensors(x, weight, bias)
-    rows, matrix = x._data, weight._data
+    rows, matrix = x._array, weight._array
     if matrix.ndim != 2 or rows.shape[-1:] != matrix.shape[1:]:
         raise ValueError(f"expected an input (..., n) and a weight (m, n), got {x.shape} and {weight.shape}")
     checks.require_weights(x, weight, bias)
-    y = blas.affine(_rows_of(rows), matrix, None if bias is None else bias._data, allows_tf32())
+    y = blas.affine(_rows_of(rows), matrix, None if bias is None else bias._array, allows_tf32())
     return Tensor(y if rows.ndim == 2 else y.reshape(*rows.shape[:-1], len(matrix))), (
         with_first(_to_input, weight),
         with_first(_to_weight, x),
@@ -94,19 +100,19 @@ def _rows_of(x: Array) -> Array:
 
 # Where nothing records, these three spare the cost of ops.
 def _to_input(weight: Tensor, gy: Tensor) -> Tensor:
-    return gy @ weight if local.state.graphs else Tensor(blas.matmul(gy._data, weight._data, allows_tf32()))
+    return gy @ weight if local.state.graphs else Tensor(blas.matmul(gy._array, weight._array, allows_tf32()))
 
 
 def _to_weight(x: Tensor, gy: Tensor) -> Tensor:
     if local.state.graphs or not devices.is_current(x._device):
         return _as_rows(gy).mT @ _as_rows(x)
-    return Tensor(blas.matmul(_rows_of(gy._data).T, _rows_of(x._data), allows_tf32()))
+    return Tensor(blas.matmul(_rows_of(gy._array).T, _rows_of(x._array), allows_tf32()))
 
 
 def _to_bias(gy: Tensor) -> Tensor:
     if local.state.graphs or not devices.is_current(gy._device):
         return _as_rows(gy).sum(0)
-    return Tensor(reduce(_rows_of(gy._data), "sum", (0,)))
+    return Tensor(reduce(_rows_of(gy._array), "sum", (0,)))
 
 
 def _triangle(x: Operand, k: int, is_lower: bool) -> Result:

@@ -25,7 +25,7 @@ class LiveNumber(Tensor):
         self, compute: Callable[[Sequence[Any]], Any], arguments: Sequence[Any], made: list[Any]
     ) -> None:
         super().__init__(Symbol("input", (), dtype_of(compute(arguments)), ()))
-        self._data.is_weak = True
+        self._array.is_weak = True
         self.compute, self.arguments, self.made = compute, arguments, made
         made.append(self)
 

@@ -30,6 +30,7 @@ def _pair(x: Operand, target: Operand, reduction: str) -> tuple[Tensor, Tensor]:
     x, target = operands.tensors(x, target)
     checks.require_choice(reduction, "reduction", REDUCTIONS)
     checks.require_float(x)
+    checks.require_real(target)
     if x.shape != target.shape:  # (N, 1) against (N,) would broadcast, and train to the wrong thing
         raise ValueError(f"expected a target of the input's shape, {x.shape}, got {target.shape}")
     return x, target

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from tapegraph.engine.create import as_tensor
+from tapegraph.engine.errors import named
 from tapegraph.engine.op import Result, op
 from tapegraph.engine.tensor import Operand, Tensor
 from tapegraph.kernels import elementwise
@@ -12,9 +13,12 @@ from tapegraph.kernels.devices import CPU
 from tapegraph.kernels.dtypes import floating
 from tapegraph.ops import checks
 from tapegraph.ops.compare import keep, where
+from tapegraph.ops.complex_numbers import imag, is_complex, real
 from tapegraph.ops.creation import zeros_like
-from tapegraph.ops.operands import apply, tensors, with_first
+from tapegraph.ops.operands import apply, inexact, rounded_as, tensors, with_first
+from tapegraph.ops.rules import holomorphic
 
+_SINC_SERIES_REACH = 0.5
 _ONE = np.ones((), np.float32)  # NumPy takes this twice as fast as a Python number
 
 
@@ -22,156 +26,168 @@ _ONE = np.ones((), np.float32)  # NumPy takes this twice as fast as a Python num
 def exp(x: Operand) -> Result:
     """e to the power `x`."""
     y = apply("exp", x, integers_as=floating)
-    return y, lambda gy: gy * y
+    return y, holomorphic(lambda gy, y: gy * y, y)
 
 
 @op(higher_order=True)
 def exp2(x: Operand) -> Result:
     """2 to the power `x`."""
     y = apply("exp2", x, integers_as=floating)
-    return y, lambda gy: gy * y * math.log(2)
+    return y, holomorphic(lambda gy, y: gy * y * math.log(2), y)
 
 
 @op(higher_order=True)
 def expm1(x: Operand) -> Result:
     """`exp(x) - 1`, accurate near 0."""
-    return apply("expm1", x, integers_as=floating), lambda gy: gy * exp(x)
+    return apply("expm1", x, integers_as=floating), holomorphic(lambda gy, x: gy * exp(x), x)
 
 
 @op(higher_order=True)
 def log(x: Operand) -> Result:
     """The natural logarithm."""
-    return apply("log", x, integers_as=floating), lambda gy: gy / x
+    return apply("log", x, integers_as=floating), holomorphic(lambda gy, x: gy / x, x)
 
 
 @op(higher_order=True)
 def log2(x: Operand) -> Result:
     """The logarithm to base 2."""
-    return apply("log2", x, integers_as=floating), lambda gy: gy / x / math.log(2)
+    return apply("log2", x, integers_as=floating), holomorphic(lambda gy, x: gy / x / math.log(2), x)
 
 
 @op(higher_order=True)
 def log10(x: Operand) -> Result:
     """The logarithm to base 10."""
-    return apply("log10", x, integers_as=floating), lambda gy: gy / x / math.log(10)
+    return apply("log10", x, integers_as=floating), holomorphic(lambda gy, x: gy / x / math.log(10), x)
 
 
 @op(higher_order=True)
 def log1p(x: Operand) -> Result:
     """`log(1 + x)`, accurate near 0."""
-    x = as_tensor(x)
-    return apply("log1p", x, integers_as=floating), lambda gy: gy / (1 + x)
+    return apply("log1p", x, integers_as=floating), holomorphic(lambda gy, x: gy / (1 + x), x)
 
 
 @op(higher_order=True)
 def sqrt(x: Operand) -> Result:
     """The square root."""
     y = apply("sqrt", x, integers_as=floating)
-    return y, lambda gy: gy * 0.5 / y
+    return y, holomorphic(lambda gy, y: gy * 0.5 / y, y)
+
+
+@op(higher_order=True)
+def cbrt(x: Operand) -> Result:
+    """The real cube root."""
+    y = apply("cbrt", x, integers_as=floating)
+    return y, holomorphic(lambda gy, y: gy / (3 * y * y), y)
 
 
 @op(higher_order=True)
 def sin(x: Operand) -> Result:
     """The sine."""
-    return apply("sin", x, integers_as=floating), lambda gy: gy * cos(x)
+    return apply("sin", x, integers_as=floating), holomorphic(lambda gy, x: gy * cos(x), x)
 
 
 @op(higher_order=True)
 def cos(x: Operand) -> Result:
     """The cosine."""
-    return apply("cos", x, integers_as=floating), lambda gy: -gy * sin(x)
+    return apply("cos", x, integers_as=floating), holomorphic(lambda gy, x: -gy * sin(x), x)
 
 
 @op(higher_order=True)
 def tan(x: Operand) -> Result:
     """The tangent."""
     y = apply("tan", x, integers_as=floating)
-    return y, lambda gy: gy * (1 + y * y)
+    return y, holomorphic(lambda gy, y: gy * (1 + y * y), y)
 
 
 @op(higher_order=True)
 def arcsin(x: Operand) -> Result:
     """The inverse sine."""
-    x = as_tensor(x)
-    return apply("arcsin", x, integers_as=floating), lambda gy: gy / sqrt((1 - x) * (1 + x))
+    return apply("arcsin", x, integers_as=floating), holomorphic(
+        lambda gy, x: gy / sqrt((1 - x) * (1 + x)), x
+    )
 
 
 @op(higher_order=True)
 def arccos(x: Operand) -> Result:
     """The inverse cosine."""
-    x = as_tensor(x)
-    return apply("arccos", x, integers_as=floating), lambda gy: -gy / sqrt((1 - x) * (1 + x))
+    return apply("arccos", x, integers_as=floating), holomorphic(
+        lambda gy, x: -gy / sqrt((1 - x) * (1 + x)), x
+    )
 
 
 @op(higher_order=True)
 def arctan(x: Operand) -> Result:
     """The inverse tangent."""
-    x = as_tensor(x)
-    return apply("arctan", x, integers_as=floating), lambda gy: gy / (1 + x * x)
+    return apply("arctan", x, integers_as=floating), holomorphic(lambda gy, x: gy / (1 + x * x), x)
 
 
 @op(higher_order=True)
 def sinh(x: Operand) -> Result:
     """The hyperbolic sine."""
-    return apply("sinh", x, integers_as=floating), lambda gy: gy * cosh(x)
+    return apply("sinh", x, integers_as=floating), holomorphic(lambda gy, x: gy * cosh(x), x)
 
 
 @op(higher_order=True)
 def cosh(x: Operand) -> Result:
     """The hyperbolic cosine."""
-    return apply("cosh", x, integers_as=floating), lambda gy: gy * sinh(x)
+    return apply("cosh", x, integers_as=floating), holomorphic(lambda gy, x: gy * sinh(x), x)
 
 
 @op(higher_order=True)
 def tanh(x: Operand) -> Result:
     """The hyperbolic tangent."""
     y = apply("tanh", x, integers_as=floating)
+    if y._array.dtype.kind == "c":
+        return y, holomorphic(lambda gy, y: gy * (1 - y * y), y)
     return y, with_first(_tanh_backward, y)
 
 
 @op(higher_order=True)
 def _tanh_backward(y: Tensor, gy: Tensor) -> Result:
     """`gy * (1 - y * y)` as one op, which is cheaper than three and rounds 16-bit floats once."""
-    if y._data.itemsize == 2:
+    if y._array.itemsize == 2:
         gx = _tanh_backward(y.astype("float32"), gy.astype("float32")).astype(y.dtype)
     else:
         one = _ONE if y._device is CPU else 1.0
-        gx = Tensor(gy._data * (one - y._data * y._data))
+        gx = Tensor(gy._array * (one - y._array * y._array))
     return gx, (lambda g: -2 * g * gy * y, with_first(_tanh_backward, y))
 
 
 @op(higher_order=True)
 def arcsinh(x: Operand) -> Result:
     """The inverse hyperbolic sine."""
-    return apply("arcsinh", x, integers_as=floating), lambda gy: gy / hypot(x, 1)
+    return apply("arcsinh", x, integers_as=floating), holomorphic(
+        lambda gy, x: gy / (sqrt(1 + 1j * x) * sqrt(1 - 1j * x) if is_complex(x) else hypot(x, 1)), x
+    )
 
 
 @op(higher_order=True)
 def arccosh(x: Operand) -> Result:
     """The inverse hyperbolic cosine."""
-    x = as_tensor(x)
-    return apply("arccosh", x, integers_as=floating), lambda gy: gy / (sqrt(x - 1) * sqrt(x + 1))
+    return apply("arccosh", x, integers_as=floating), holomorphic(
+        lambda gy, x: gy / (sqrt(x - 1) * sqrt(x + 1)), x
+    )
 
 
 @op(higher_order=True)
 def arctanh(x: Operand) -> Result:
     """The inverse hyperbolic tangent."""
-    x = as_tensor(x)
-    return apply("arctanh", x, integers_as=floating), lambda gy: gy / ((1 - x) * (1 + x))
+    return apply("arctanh", x, integers_as=floating), holomorphic(lambda gy, x: gy / ((1 - x) * (1 + x)), x)
 
 
 @op(higher_order=True)
 def sigmoid(x: Operand) -> Result:
     """`1 / (1 + exp(-x))`, without overflow."""
     y = apply("expit", x, integers_as=floating)
-    return y, lambda gy: gy * y * (1 - y)
+    return y, holomorphic(lambda gy, y: gy * y * (1 - y), y)
 
 
 @op(higher_order=True)
 def erf(x: Operand) -> Result:
     """The error function."""
-    x = as_tensor(x)
-    return apply("erf", x, integers_as=floating), lambda gy: gy * exp(-x * x) * (2 / math.sqrt(math.pi))
+    return apply("erf", x, integers_as=floating), holomorphic(
+        lambda gy, x: gy * exp(-x * x) * (2 / math.sqrt(math.pi)), x
+    )
 
 
 @op(higher_order=True)
@@ -195,6 +211,26 @@ def arctan2(a: Operand, b: Operand) -> Result:
 
     y = apply("arctan2", a, b, integers_as=floating)
     return y, (lambda gy: gy * over_squared_radius(b), lambda gy: -gy * over_squared_radius(a))
+
+
+@named
+def angle(x: Operand, deg: bool = False) -> Tensor:
+    """The phase of a complex number, from -pi to pi, or in degrees. The gradient at 0 is 0."""
+    radians = arctan2(imag(x), real(x))
+    return radians * (180 / math.pi) if deg else radians
+
+
+@named
+def sinc(x: Operand) -> Tensor:
+    """`sin(pi * x) / (pi * x)`, and 1 at 0."""
+    x = as_tensor(x)
+    turn = inexact(x) * math.pi
+    is_near = abs(turn) < _SINC_SERIES_REACH  # where the quotient's derivatives cancel
+    square, far = keep(turn, is_near) ** 2, where(is_near, 1, turn)
+    series = 1 - square / (14 * 15)
+    for n in range(12, 0, -2):
+        series = 1 - series * square / (n * (n + 1))
+    return rounded_as(where(is_near, series, sin(far) / far), x)
 
 
 @op(higher_order=True)
@@ -222,6 +258,12 @@ def floor(x: Operand) -> Result:
 def ceil(x: Operand) -> Result:
     """Round up. The gradient is 0."""
     return apply("ceil", x), zeros_like
+
+
+@op(higher_order=True)
+def trunc(x: Operand) -> Result:
+    """Round towards 0. The gradient is 0."""
+    return apply("trunc", x), zeros_like
 
 
 @op(higher_order=True)

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from tapegraph.engine.create import as_tensor, device_among, tensor
+from tapegraph.engine.create import as_tensor, device_among, holds_complex, tensor
 from tapegraph.engine.tensor import Operand, Tensor
 from tapegraph.kernels import devices, dtypes, elementwise, fused, symbols
 from tapegraph.kernels.devices import CPU
-from tapegraph.kernels.dtypes import FLOATS, DType, float32, float64
+from tapegraph.kernels.dtypes import INEXACT, DType, float32, float64
 
 # `with_first(f, a)` is `lambda gy: f(a, gy)`, but cheaper to make and to collect.
 with_first = types.MethodType
@@ -24,35 +24,39 @@ def promote(operands: Sequence[Operand]) -> tuple[str, DType, list[Any]]:
     device = device_among(operands)
     strong = [x.dtype for x in operands if isinstance(x, Tensor)]
     if device is symbols.DEVICE:
-        strong = _without_weak([x._data for x in operands if isinstance(x, Tensor)])
+        strong = _without_weak([x._array for x in operands if isinstance(x, Tensor)])
     if not strong:
         device = device or as_tensor(operands[0]).device
         strong = [as_tensor(x, CPU).dtype for x in operands]
     assert device is not None
     dtype = functools.reduce(dtypes.promote, strong)
-    is_settled = dtype in FLOATS
+    is_settled = dtype in INEXACT
     values = []
     for x in operands:
         if isinstance(x, Tensor):
-            values.append(x._data)
-        elif isinstance(x, int | float | np.generic):
+            values.append(x._array)
+        elif isinstance(x, int | float | complex | np.generic):
             own = dtypes.resolve(x.dtype) if isinstance(x, np.generic) else None
             if not is_settled:
                 dtype = np.result_type(dtype, x) if own is None else dtypes.promote(dtype, own)
+            elif isinstance(x, complex | np.complexfloating):
+                dtype = dtypes.complex_of(dtype)
             values.append(x.item() if isinstance(x, np.generic) else x)
         elif is_settled:
-            values.append(tensor(x, dtype, device)._data)
+            dtype = dtypes.complex_of(dtype) if holds_complex(x) else dtype
+            values.append(tensor(x, dtype, device)._array)
         else:
             own = tensor(x, device=CPU).dtype
-            dtype = dtypes.promote(dtype, float64 if own in FLOATS else own)
-            values.append(tensor(x, dtype, device)._data)
+            dtype = dtypes.promote(dtype, dtypes.promote(own, float64) if own in INEXACT else own)
+            values.append(tensor(x, dtype, device)._array)
     return device, dtype, values
 
 
 def _without_weak(given: list[symbols.Symbol]) -> list[DType]:
     """In a fused function a number is a weak symbol. It counts only if none is of its kind or above."""
-    kinds = {"f" if x.dtype in FLOATS else "i" for x in given if not x.is_weak and x.dtype != dtypes.bool_}
-    return [x.dtype for x in given if not (x.is_weak and kinds & {"f", x.dtype.kind})]
+    kinds = {"f" if x.dtype in INEXACT else "i" for x in given if not x.is_weak and x.dtype != dtypes.bool_}
+    strong = [x.dtype for x in given if not (x.is_weak and kinds & {"f", x.dtype.kind})]
+    return strong + [dtypes.complex64] * any(x.dtype.kind == "c" for x in given)
 
 
 def as_arrays(operands: Sequence[Operand]) -> list[devices.Array]:
@@ -61,7 +65,7 @@ def as_arrays(operands: Sequence[Operand]) -> list[devices.Array]:
     return [elementwise.cast(v, dtype) if devices.is_array(v) else _number(v, dtype, device) for v in values]
 
 
-def _number(value: float, dtype: DType, device: str) -> devices.Array:
+def _number(value: complex, dtype: DType, device: str) -> devices.Array:
     return devices.xp_on(device).full((), dtypes.accumulator(dtype).type(value)).astype(dtype, copy=False)
 
 
@@ -75,7 +79,7 @@ def apply(
     # Most calls have one full float dtype, and nothing to convert.
     try:
         if isinstance(a, Tensor):
-            array = a._data
+            array = a._array
             if ((dtype := array.dtype) is float32 or dtype is float64) and (
                 a._device is CPU or not fused.suits(array)
             ):
@@ -83,29 +87,31 @@ def apply(
                 if b is ...:
                     return Tensor(function(array))
                 if isinstance(b, Tensor):
-                    if b._data.dtype is dtype:
-                        return Tensor(function(array, b._data))
+                    if b._array.dtype is dtype:
+                        return Tensor(function(array, b._array))
                 elif type(b) is float:
                     return Tensor(function(array, b))
                 elif type(b) is int:
                     return Tensor(function(array, float(b)))  # CuPy refuses a huge one
-            elif dtype in FLOATS and a._device is not CPU and fused.suits(array):
+            elif dtype in INEXACT and a._device is not CPU and fused.suits(array):
                 if b is ... or type(b) is float or type(b) is int:
                     return Tensor(fused.evaluate(name, dtype, [array] if b is ... else [array, float(b)]))
-                if isinstance(b, Tensor) and b._data.dtype is dtype:
-                    return Tensor(fused.evaluate(name, dtype, [array, b._data]))
+                if isinstance(b, Tensor):
+                    return Tensor(
+                        fused.evaluate(name, dtypes.promote(dtype, b._array.dtype), [array, b._array])
+                    )
         elif (
             (type(a) is float or type(a) is int)
             and isinstance(b, Tensor)
             and b.dtype in _FULL
-            and not fused.suits(b._data)
+            and not fused.suits(b._array)
         ):
-            return Tensor(elementwise.function(name, b._device)(float(a), b._data))
+            return Tensor(elementwise.function(name, b._device)(float(a), b._array))
         operands = [a] if b is ... else [a, b]
         device, dtype, values = promote(operands)
-        if integers_as and not any(isinstance(each, Tensor) and each.dtype in FLOATS for each in operands):
+        if integers_as and not any(isinstance(each, Tensor) and each.dtype in INEXACT for each in operands):
             dtype = integers_as(dtype)
-        if dtype in FLOATS and device != CPU and any(map(fused.suits, values)):
+        if dtype in INEXACT and device != CPU and any(map(fused.suits, values)):
             return Tensor(fused.evaluate(name, dtype, values))
         return Tensor(elementwise.evaluate(name, device, dtype, values))
     except ValueError:
@@ -130,12 +136,44 @@ def wide(x: Tensor) -> Tensor:
 
 def narrow(y: Tensor, dtype: DType) -> Tensor:
     """Back from `wide`, with no record if nothing changes."""
-    return y if y.dtype == dtype else y.astype(dtype)
+    if y.dtype == dtype:
+        return y
+    dtypes.require_same_field(y.dtype, dtype)
+    return y.astype(dtype)
+
+
+def inexact(x: Operand) -> Tensor:
+    """A tensor in a dtype to compute in: float32 for 16 bits, and float64 for integers, as in NumPy."""
+    x = as_tensor(x)
+    return wide(x) if x.dtype in INEXACT else x.astype(float64)
+
+
+def rounded_as(y: Tensor, x: Tensor) -> Tensor:
+    """A real result of `inexact(x)`, back in 16 bits if `x` was."""
+    return y.astype(x.dtype) if x.dtype in dtypes.HALVES and y.dtype == float32 else y
 
 
 def like(x: Tensor, operand: Operand | None) -> Any:
-    """An optional operand as a tensor to use with `x`."""
-    return None if operand is None else tensors(x, operand)[1]
+    """An optional operand as a tensor to use with `x`. It is complex only if `x` is."""
+    if operand is None:
+        return None
+    ready = tensors(x, operand)[1]
+    dtypes.require_same_field(ready.dtype, x.dtype)
+    return ready
+
+
+def beside(x: Tensor, operand: Operand) -> Tensor:
+    """An operand on the device of `x`. Numbers and lists take its precision, but stay real if they are."""
+    if isinstance(operand, Tensor) or devices.is_array(operand):
+        return as_tensor(operand, x.device)
+    dtype = x.dtype if x.dtype in INEXACT else float64
+    return tensor(operand, (dtypes.complex_of if holds_complex(operand) else dtypes.real_of)(dtype), x.device)
+
+
+def each_as_tensor(*operands: Operand) -> list[Tensor]:
+    """`tensors`, where one complex operand does not make the numbers and lists complex."""
+    ready = tensors(*operands)
+    return [beside(x, each) if x.dtype.kind == "c" else x for x, each in zip(ready, operands, strict=True)]
 
 
 def layer_tensors(x: Operand, weight: Operand, bias: Operand | None) -> tuple[Tensor, Tensor, Tensor | None]:

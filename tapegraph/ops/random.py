@@ -1,11 +1,14 @@
 """Random tensors and dropout, all governed by `manual_seed`."""
 
+from collections.abc import Callable
+
 from tapegraph.engine.create import as_tensor
 from tapegraph.engine.errors import named
 from tapegraph.engine.op import Result, op
 from tapegraph.engine.tensor import Operand, Tensor
 from tapegraph.kernels import devices, dtypes, random, symbols
 from tapegraph.kernels.dtypes import DType, DTypeLike
+from tapegraph.kernels.elementwise import joined
 from tapegraph.ops import checks
 from tapegraph.ops.compare import keep
 from tapegraph.ops.creation import ShapeLike, construct
@@ -15,10 +18,17 @@ from tapegraph.ops.fusion import fusing
 _WIDEST_RANGE = 2**53
 
 
-def _float_dtype(dtype: DTypeLike) -> DTypeLike:
-    if dtype is not None and dtypes.resolve(dtype) not in dtypes.FLOATS:
-        raise TypeError(f"expected a float dtype, got {dtypes.resolve(dtype)}; randint gives integers")
-    return dtype
+def _of_any_field(draw: Callable[..., devices.Array], scale: float) -> Callable[..., devices.Array]:
+    """Each part of a complex number is a draw times `scale`."""
+
+    def make(shape: devices.Shape, dtype: DType, device: str) -> devices.Array:
+        if dtype in dtypes.COMPLEXES:
+            return joined(draw((*shape, 2), dtypes.real_of(dtype), device) * scale)
+        if dtype not in dtypes.FLOATS:
+            raise TypeError(f"expected a float dtype, got {dtype}; randint gives integers")
+        return draw(shape, dtype, device)
+
+    return make
 
 
 @named
@@ -26,15 +36,17 @@ def rand(
     *shape: ShapeLike, dtype: DTypeLike = None, device: str | None = None, requires_grad: bool = False
 ) -> Tensor:
     """Uniform numbers in [0, 1). The shape is `rand(2, 3)` or `rand((2, 3))`."""
-    return construct(random.uniform, checks.unpack(shape), _float_dtype(dtype), device, requires_grad)
+    return construct(_of_any_field(random.uniform, 1), checks.unpack(shape), dtype, device, requires_grad)
 
 
 @named
 def randn(
     *shape: ShapeLike, dtype: DTypeLike = None, device: str | None = None, requires_grad: bool = False
 ) -> Tensor:
-    """Standard normal numbers. The shape is `randn(2, 3)` or `randn((2, 3))`."""
-    return construct(random.normal, checks.unpack(shape), _float_dtype(dtype), device, requires_grad)
+    """Normal numbers of variance 1, real or complex. The shape is `randn(2, 3)` or `randn((2, 3))`."""
+    return construct(
+        _of_any_field(random.normal, 0.5**0.5), checks.unpack(shape), dtype, device, requires_grad
+    )
 
 
 @named

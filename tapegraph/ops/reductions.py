@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 
 from tapegraph.engine.create import as_tensor
+from tapegraph.engine.errors import named
 from tapegraph.engine.op import Result, op
 from tapegraph.engine.tensor import Operand, Tensor
 from tapegraph.kernels import devices, dtypes
@@ -16,10 +17,11 @@ from tapegraph.ops import checks
 from tapegraph.ops.activations import softmax
 from tapegraph.ops.checks import Axes
 from tapegraph.ops.compare import isnan, keep, where
+from tapegraph.ops.complex_numbers import conjugated
 from tapegraph.ops.creation import ones_like
 from tapegraph.ops.joining import concatenate, split
 from tapegraph.ops.layout import broadcast_to, flip, moveaxis
-from tapegraph.ops.operands import wide
+from tapegraph.ops.operands import rounded_as, wide
 
 
 class _Reduction:
@@ -32,6 +34,8 @@ class _Reduction:
         self.kept: Shape = tuple([1 if each in self.axes else n for each, n in enumerate(x.shape)])
         self._asked = None if dtype is None else dtypes.resolve(dtype)
         self.dtype: DType = x.dtype if self._asked is None else self._asked
+        if self._asked is not None:
+            dtypes.require_same_field(x.dtype, self._asked)
 
     def run(self, method: str, x: Tensor) -> Tensor:
         """The array method of that name."""
@@ -62,7 +66,9 @@ class _Reduction:
         rows = moved.reshape(*moved.shape[: last.start], self.count)
         return moveaxis(function(rows).reshape(moved.shape), last, self.axes)
 
-    def require_elements(self) -> None:
+    def require_order(self) -> None:
+        """There must be a largest element."""
+        dtypes.require_real(self.dtype)
         if self.count == 0:
             raise ValueError(f"expected at least one element along axes {self.axes}, got shape {self.shape}")
 
@@ -91,24 +97,24 @@ def prod(x: Operand, axis: Axes = None, dtype: DTypeLike = None, *, keepdims: bo
     work = dtypes.accumulator(reduction.dtype)
     return reduction.run(
         "prod", x
-    ), lambda gy: reduction.align(gy) * reduction.by_rows(_others, x.astype(work, copy=False))
+    ), lambda gy: reduction.align(gy) * reduction.by_rows(others, conjugated(x).astype(work, copy=False))
 
 
-def _others(rows: Tensor) -> Tensor:
+def others(rows: Tensor) -> Tensor:
     """For each element, the product of the others in its row. It halves the rows, and never divides."""
     length = rows.shape[-1]
     if length <= 1:
         return ones_like(rows)
     if length % 2:
-        return _others(concatenate([rows, ones_like(rows[..., :1])], -1))[..., :length]
+        return others(concatenate([rows, ones_like(rows[..., :1])], -1))[..., :length]
     left, right = split(rows, 2, -1)
-    rest = _others(left * right)
+    rest = others(left * right)
     return concatenate([rest * right, rest * left], -1)
 
 
 def _extreme(method: str, x: Tensor, axis: Axes, keepdims: bool) -> Result:
     reduction = _Reduction(x, axis, keepdims)
-    reduction.require_elements()
+    reduction.require_order()
     y = reduction.run(method, x)
 
     def backward(gy: Tensor) -> Tensor:
@@ -132,7 +138,7 @@ def min(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Result:
 
 def _position(method: str, x: Tensor, axis: int | None, keepdims: bool) -> Result:
     axis = None if axis is None else checks.one_axis(axis, x.ndim)
-    _Reduction(x, axis, keepdims).require_elements()
+    _Reduction(x, axis, keepdims).require_order()
     return Tensor(getattr(widen(x.data), method)(axis=axis, keepdims=keepdims)), None
 
 
@@ -196,7 +202,7 @@ def logsumexp(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Resul
     """`log(sum(exp(x)))`, without overflow. Where all are -inf it is -inf, with gradient 0."""
     x = as_tensor(x)
     reduction = _Reduction(x, axis, True, dtypes.floating(x.dtype))
-    reduction.require_elements()
+    reduction.require_order()
     xp, array = devices.xp_on(x.device), cast(x.data, dtypes.accumulator(reduction.dtype))
     top = reduce(array, "max", reduction.axes, keepdims=True)
     is_finite = xp.isfinite(top)
@@ -214,3 +220,14 @@ def cumsum(x: Operand, axis: int | None = None) -> Result:
     sums = widen(x.data.ravel() if axis is None else x.data).cumsum(along)
     y = Tensor(cast(sums, x.dtype) if x.dtype in dtypes.FLOATS else sums)
     return y, lambda gy: flip(cumsum(flip(gy, along), along), along).reshape(shape)
+
+
+@named
+def cumprod(x: Operand, axis: int | None = None) -> Tensor:
+    """Running products along one axis, or the flattened tensor. Its derivatives are right at zeros too."""
+    x = as_tensor(x)
+    rows = wide(x.ravel() if axis is None else moveaxis(x, checks.one_axis(axis, x.ndim), 0))
+    rows = rows.sum(())  # a copy, in which integers are widened as for any sum or product
+    for reach in [2**n for n in range((len(rows) - 1).bit_length())]:  # each turn doubles what is included
+        rows = concatenate([rows[:reach], rows[reach:] * rows[:-reach]])
+    return rounded_as(moveaxis(rows, 0, axis or 0), x)

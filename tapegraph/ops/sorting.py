@@ -24,6 +24,7 @@ class TopK(NamedTuple):
 def _rows(x: Tensor, axis: int | None, kind: str | None = None) -> tuple[Array, int]:
     """`x` with `axis` last, and where that was."""
     checks.require_choice(kind, "kind", _KINDS)
+    checks.require_real(x)
     if axis is None:
         return x.data.ravel(), 0
     return x.data.swapaxes(along := checks.one_axis(axis, x.ndim), -1), along

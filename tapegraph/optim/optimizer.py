@@ -106,7 +106,7 @@ class Optimizer:
             alike: dict[object, list[Tensor]] = {}
             for p in group["params"]:
                 if p.grad is not None:
-                    devices.require_writable(array := p._data)
+                    devices.require_writable(array := p._array)
                     turn = turns[id(array)] = turns.get(id(array), 0) + 1
                     alike.setdefault((p._device, array.dtype, self._steps_taken(p), turn), []).append(p)
                 elif type(p) is Tensor and p._kind != LEAF:  # a frozen Parameter is deliberate
@@ -144,12 +144,12 @@ class Optimizer:
                 state["step"] = number
             return -1.0 if group["maximize"] else 1.0, *map(float, self._settings(group, number))
 
-        weights, gradients = [p._data for p in parameters], [p._grad._data for p in parameters]  # type: ignore[union-attr]
+        weights, gradients = [p._array for p in parameters], [p._grad._array for p in parameters]  # type: ignore[union-attr]
         updates.update(
             self._rule,
             weights,
             gradients,
-            [[x._data for x in each] if each else None for each in kept],
+            [[x._array for x in each] if each else None for each in kept],
             advance,
         )
         writes.stamp(*weights)
@@ -227,7 +227,7 @@ class Optimizer:
 
 def _ready(states: list[dict[str, Any]], name: str, parameters: list[Tensor]) -> list[Tensor]:
     """A running value of each, which starts at 0, and follows a parameter that has been moved."""
-    device, dtype = parameters[0]._device, dtypes.accumulator(parameters[0]._data.dtype)
+    device, dtype = parameters[0]._device, dtypes.accumulator(parameters[0]._array.dtype)
     for state, p in zip(states, parameters, strict=True):
         if (x := state.get(name)) is None:
             if recording.capturing():
@@ -235,8 +235,8 @@ def _ready(states: list[dict[str, Any]], name: str, parameters: list[Tensor]) ->
                     "a parameter has its first gradient, though it had none in the step's first call"
                 )
             state[name] = Tensor(devices.xp_on(device).zeros(p.shape, dtype))
-        elif x._device != device or x._data.dtype != dtype or not x._data.flags.c_contiguous:
-            state[name] = Tensor(copying.packed(_follow({name: x}, p)[name]._data))
+        elif x._device != device or x._array.dtype != dtype or not x._array.flags.c_contiguous:
+            state[name] = Tensor(copying.packed(_follow({name: x}, p)[name]._array))
     return [state[name] for state in states]
 
 

@@ -1,0 +1,134 @@
+"""What `__array_ufunc__` and `__array_function__` do.
+
+A call goes to an op if we have one that honours all its arguments. If not, NumPy gets the values, unless
+one of them is tracked.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tapegraph.dispatch import table
+from tapegraph.engine.arguments import signature_of
+from tapegraph.engine.create import tensor
+from tapegraph.engine.state import is_tracked
+from tapegraph.engine.tensor import Tensor
+from tapegraph.engine.trees import leaves_of, map_leaves
+from tapegraph.ops.joining import stack
+
+_NOT_GIVEN = inspect.signature(np.sum).parameters["keepdims"].default
+_USUAL = {"out": None, "dtype": None, "where": True, "casting": "same_kind", "order": "K", "subok": True}
+_RENAMED = {"a_min": "min", "a_max": "max", "newshape": "shape"}
+_OWN_LIMIT = "tg.linear_op or @tg.op can give it one, or pass x.detach() for the values alone"
+_FOR_OUT = "Assign the result instead: total = total + x, not total += x, if total is a NumPy array"
+
+
+class _NotHonoured(Exception):
+    """Its argument is the keyword."""
+
+
+def call_ufunc(ufunc: np.ufunc, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    ours = table.for_ufunc(ufunc, method)
+    if ours is not None and not kwargs:
+        return ours(*args)
+    name = table.name_of(ufunc) + ("" if method == "__call__" else f".{method}")
+    if method == "at" and isinstance(args[0], Tensor):  # which some NumPy releases do to a read-only array
+        raise TypeError(f"{name} cannot write into a tensor. Use x = x.at[index].add(values)")
+    keyword = None
+    try:
+        if ours is not None:
+            options = _honoured(ours, kwargs, _USUAL)
+    except _NotHonoured as error:
+        keyword = error.args[0]
+    if ours is None or keyword:
+        return _on_values(getattr(ufunc, method), name, args, kwargs, keyword)
+    return ours(*args, **options)
+
+
+def call_function(like: Any, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if function in table.CONSTRUCTORS:  # reached only by `like=`
+        return _made_like(like, function, args, kwargs)
+    ours, keyword = table.functions().get(function), None
+    try:
+        if ours is not None:
+            leading, options = _translated(function, ours, args, kwargs)
+    except _NotHonoured as error:
+        keyword = error.args[0]
+    if ours is None or keyword:
+        plain = getattr(function, "_implementation", function)
+        return _on_values(plain, table.name_of(function), args, kwargs, keyword)
+    return ours(*leading, **options)
+
+
+def _made_like(like: Tensor, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    is_conversion = function in table.CONVERSIONS and len(args) == 1 and not kwargs
+    if is_conversion and any(isinstance(x, Tensor) for x in leaves_of(args[0])):
+        return _stacked(args[0]).to(like.device)  # type: ignore[no-any-return]
+    return tensor(_on_values(function, table.name_of(function), args, kwargs, None), device=like.device)
+
+
+def _stacked(nested: Any) -> Any:
+    if isinstance(nested, list | tuple) and any(isinstance(x, Tensor) for x in leaves_of(nested)):
+        return stack(list(map(_stacked, nested)))
+    return nested
+
+
+def _translated(
+    function: Any, ours: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[list[Any], dict[str, Any]]:
+    """What NumPy requires goes by position, since our names may differ, and all else by name."""
+    names, required, defaults = _parameters(function, ours)
+    given = dict(zip(names, args, strict=False)) | kwargs
+    leading = [given.pop(name) for name in names[:required]] + list(args[len(names) :])
+    return leading, _honoured(ours, given, defaults) if given else given
+
+
+@functools.cache
+def _parameters(function: Any, ours: Callable[..., Any]) -> tuple[list[str], int, dict[str, Any]]:
+    """The names that can go by position, how many of them are required, and the defaults."""
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:  # before NumPy 2.4, those written in C have none
+        parameters = signature_of(ours).parameters.values()
+    positional = [p for p in parameters if p.kind < p.VAR_POSITIONAL]
+    required = sum(p.default is p.empty for p in positional)
+    return [p.name for p in positional], required, _USUAL | {p.name: p.default for p in parameters}
+
+
+def _honoured(ours: Callable[..., Any], given: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+    """The options to pass on. One that we lack may only have its default."""
+    known, options = signature_of(ours).parameters, {}
+    for name, value in given.items():
+        usual = defaults.get(name, _NOT_GIVEN)
+        if value is _NOT_GIVEN:
+            continue
+        if (own := _RENAMED.get(name, name)) in known or ("options" in known and name != "out"):
+            options[own] = value
+        elif value is not usual and not (type(value) is type(usual) and value == usual):
+            raise _NotHonoured(name)
+    return options
+
+
+def _on_values(function: Any, name: str, args: Any, kwargs: dict[str, Any], keyword: str | None) -> Any:
+    if any(isinstance(x, Tensor) and is_tracked(x) for x in leaves_of((args, kwargs))):
+        if keyword:
+            cure = _FOR_OUT if keyword == "out" else "Leave it out, or pass x.detach() for the values alone"
+            raise TypeError(f"{name}: `{keyword}` is not honoured for a tracked tensor. {cure}")
+        cure = table.INSTEAD.get(name, _OWN_LIMIT)
+        raise TypeError(
+            f"{name} is not differentiated, and would drop the gradient of a tracked tensor. {cure}"
+        )
+    args, kwargs = map_leaves(_read_only, (args, kwargs))
+    return function(*args, **kwargs)
+
+
+def _read_only(value: Any) -> Any:
+    """A write would be lost on a GPU, and hidden from the tape on a CPU."""
+    if not isinstance(value, Tensor):
+        return value
+    array = np.asarray(value).view()
+    array.flags.writeable = False
+    return array

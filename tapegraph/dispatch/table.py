@@ -1,0 +1,121 @@
+"""Which of NumPy's functions a tensor answers, and with what."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import tapegraph as tg
+from tapegraph.dispatch import spellings
+from tapegraph.engine.create import device_among
+from tapegraph.engine.tensor import Tensor
+from tapegraph.engine.trees import leaves_of, map_leaves
+from tapegraph.kernels import devices
+
+Function = Callable[..., Any]
+
+_OPS = "tapegraph.ops."
+
+# NumPy's other names for our ops.
+_ALIASES = {"amax": "max", "amin": "min", "around": "round", "fabs": "abs", "fix": "trunc", "rint": "round"}
+_ALIASES |= {"positive": "copy"}
+
+# Their results are shapes, indices, counts or truth values.
+_WITHOUT_GRADIENT = """
+    allclose argpartition argwhere array_equal array_equiv can_cast count_nonzero digitize flatnonzero
+    isclose iscomplex iscomplexobj isin isneginf isposinf isreal isrealobj lexsort linalg.matrix_rank
+    may_share_memory nanargmax nanargmin ndim nonzero result_type searchsorted shape shares_memory signbit
+    size unravel_index
+"""
+
+CONVERSIONS: set[Any] = {np.array, np.asarray, np.asanyarray}
+CONSTRUCTORS: set[Any] = {
+    *CONVERSIONS,
+    np.arange,
+    np.empty,
+    np.eye,
+    np.full,
+    np.identity,
+    np.ones,
+    np.tri,
+    np.zeros,
+}
+
+_REDUCTIONS = {"add": "sum", "multiply": "prod", "maximum": "max", "minimum": "min", "logaddexp": "logsumexp"}
+_REDUCTIONS |= {"logical_and": "all", "logical_or": "any"}
+_ACCUMULATIONS = {"add": "cumsum", "multiply": "cumprod"}
+
+INSTEAD = {
+    "np.add.at": "Use x = tg.asarray(x).at[index].add(values), or np.bincount",
+    "np.linalg.eig": "For a symmetric or Hermitian matrix, use np.linalg.eigh",
+    "np.linalg.eigvals": "For a symmetric or Hermitian matrix, use np.linalg.eigvalsh",
+    "np.linalg.lstsq": "Use np.linalg.pinv(a) @ b",
+    "erf": "Use tg.erf",
+    "expit": "Use tg.sigmoid",
+}
+
+
+def _numpys(name: str) -> Any:
+    """None if this release lacks it."""
+    found: Any = np
+    for part in name.split("."):
+        found = getattr(found, part, None)
+    return found
+
+
+def name_of(function: Any) -> str:
+    """As in "np.fft.fft2". Another library's ufunc has only its own name."""
+    names = [f"{module}{function.__name__}" for module in ("", "fft.", "linalg.", "lib.stride_tricks.")]
+    return next((f"np.{name}" for name in names if _numpys(name) is function), str(function.__name__))
+
+
+@functools.cache
+def functions() -> dict[Any, Function]:
+    """By NumPy's function or ufunc. A public op answers for the one that has its name."""
+    ops = {
+        name: f for name in tg.__all__ if getattr(f := getattr(tg, name), "__module__", "").startswith(_OPS)
+    }
+    named = (
+        ops | {f"fft.{name}": f for name, f in ops.items()} | {f"linalg.{name}": f for name, f in ops.items()}
+    )
+    named |= {alias: ops[name] for alias, name in _ALIASES.items()}
+    named |= spellings.BY_NAME
+    named |= {name: _without_gradient(_numpys(name)) for name in _WITHOUT_GRADIENT.split()}
+    found = {theirs: ours for name, ours in named.items() if callable(theirs := _numpys(name))}
+    return {theirs: ours for theirs, ours in found.items() if theirs not in CONSTRUCTORS}
+
+
+def for_ufunc(ufunc: np.ufunc, method: str) -> Function | None:
+    ours = functions().get(ufunc)
+    if ours is None or method == "__call__":
+        return ours
+    if method == "outer":
+        return functools.partial(spellings.all_pairs, ours)
+    name = {"reduce": _REDUCTIONS, "accumulate": _ACCUMULATIONS}.get(method, {}).get(ufunc.__name__)
+    return None if name is None else functools.partial(getattr(tg, name), axis=0)
+
+
+def _without_gradient(function: Any) -> Function:
+    """NumPy's function of the raw arrays, which is CuPy's on a GPU."""
+
+    def call(*args: Any, **options: Any) -> Any:
+        device = device_among(leaves_of((args, options))) or devices.CPU
+
+        def raw(x: Any) -> Any:
+            is_on_host = isinstance(x, list | np.ndarray) and not any(map(_is_tensor, leaves_of(x)))
+            return devices.to_device(np.asarray(x), device) if is_on_host else map_leaves(_data, x)
+
+        with devices.use(device):
+            result = function(*map(raw, args), **{name: raw(x) for name, x in options.items()})
+        return map_leaves(lambda y: Tensor(y) if devices.is_array(y) else y, result)
+
+    return call
+
+
+def _is_tensor(x: Any) -> bool:
+    return isinstance(x, Tensor)
+
+
+def _data(x: Any) -> Any:
+    return x.data if isinstance(x, Tensor) else x
