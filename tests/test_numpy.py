@@ -164,7 +164,7 @@ def drops_a_gradient(f):
     )
 
 
-@pytest.mark.parametrize("f", public_functions())
+@pytest.mark.parametrize("f", list(public_functions()))
 def test_no_numpy_function_gives_detached_values(f, tmp_path, monkeypatch):
     """Floats that change with a tracked input must be tracked, or the call must raise."""
     monkeypatch.chdir(tmp_path)

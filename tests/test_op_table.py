@@ -135,7 +135,6 @@ def test_the_table_covers_every_differentiable_function():
         "all",
         "argmax",
         "argmin",
-        "astype",
         "to",
         "argsort",
         "fuse",

@@ -81,6 +81,8 @@ def _translated(
 ) -> tuple[list[Any], dict[str, Any]]:
     """What NumPy requires goes by position, since our names may differ, and all else by name."""
     names, required, defaults = _parameters(function, ours)
+    if len(args) == required and not kwargs:
+        return list(args), kwargs
     given = dict(zip(names, args, strict=False)) | kwargs
     leading = [given.pop(name) for name in names[:required]] + list(args[len(names) :])
     return leading, _honoured(ours, given, defaults) if given else given

@@ -8,7 +8,7 @@ import numpy as np
 from tapegraph.engine.errors import named
 from tapegraph.engine.state import local
 from tapegraph.engine.tensor import Operand, Tensor
-from tapegraph.kernels import devices, dlpack, dtypes, recording, symbols
+from tapegraph.kernels import copying, devices, dlpack, dtypes, recording, symbols
 from tapegraph.kernels.devices import CPU, Array
 from tapegraph.kernels.dtypes import DTypeLike
 
@@ -92,7 +92,12 @@ def as_tensor(value: Operand, device: str | None = None) -> Tensor:
     elif device not in (None, CPU) and isinstance(value, np.ndarray):
         return tensor(value, device=device)
     elif local.state.graphs:  # a closure may keep it, and nothing would see the caller change it
-        x = tensor(value, device=devices.device_of(value))
+        is_plain = type(value) is devices.gpu_array and recording.local.step is None
+        x = (
+            Tensor(copying.copy(_native(value)))
+            if is_plain
+            else tensor(value, device=devices.device_of(value))
+        )
     else:
         x = Tensor(_native(value))
     if device is not None and x._device != device:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import warnings
 import weakref
@@ -19,8 +20,8 @@ from tapegraph.engine.record import Record
 from tapegraph.engine.state import alive, local, recording_on
 from tapegraph.engine.tensor import EDITED, LEAF, Operand, Tensor
 from tapegraph.engine.watch import CHECK_NAN, PROFILE, backward_watch
-from tapegraph.kernels import dtypes
-from tapegraph.kernels.devices import Array
+from tapegraph.kernels import copying, dtypes, recording
+from tapegraph.kernels.devices import CPU, Array
 
 Colouring: TypeAlias = Literal["time", "memory", "gradient"]
 
@@ -265,6 +266,15 @@ class Graph:
         return {y._key: seed_for(y, grad, method)}
 
 
+@functools.cache
+def _one(dtype: dtypes.DType, device: str) -> Array:
+    """Copying it costs the host less than filling a new array."""
+    one = tg.ones((), dtype, device)
+    if device != CPU:
+        one._array.get()  # which waits, so that it is ready for any stream
+    return one._array
+
+
 def seed_for(y: Tensor, grad: Operand | None, method: str) -> Tensor:
     """The gradient that a backward pass from `y` starts with."""
     if grad is None:
@@ -272,7 +282,8 @@ def seed_for(y: Tensor, grad: Operand | None, method: str) -> Tensor:
             raise RuntimeError(
                 f"{method}: expected a real loss, got {y.dtype}. Take abs or real, or pass grad="
             )
-        ones = tg.ones_like(y)
+        is_plain = y._array.shape == () and recording.local.step is None
+        ones = Tensor(copying.copy(_one(y._array.dtype, y._device))) if is_plain else tg.ones_like(y)
         ones._name = Origin("gradient seed")
         return ones
     seed = as_tensor(grad if hasattr(grad, "dtype") else tg.tensor(grad, y.dtype, y.device), y.device)

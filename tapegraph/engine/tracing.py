@@ -59,9 +59,10 @@ class Trace:
 
     def _track(self, value: Any, device: str | None) -> Tensor:
         """A new tensor for an argument, so that other uses of the same one stay out of this gradient."""
-        if devices.is_array(value):
-            value = copying.copy(value)
-        x = identity(value if isinstance(value, Tensor) else as_tensor(value, device))
+        if isinstance(value, Tensor):
+            x = identity(value)
+        else:
+            x = as_tensor(copying.copy(value) if devices.is_array(value) else value, device)
         if x.dtype not in dtypes.INEXACT:
             raise TypeError(f"{self._name}: expected float arguments to differentiate, got {x.dtype}")
         self._graph._keys.add(x._key)

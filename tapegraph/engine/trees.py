@@ -3,19 +3,26 @@
 from collections.abc import Callable
 from typing import Any
 
+_CONTAINERS = list, tuple, dict
+
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     """New containers of the same kinds, with `function` of each leaf."""
+    if not isinstance(tree, _CONTAINERS):
+        return None if tree is None else function(tree)
     if isinstance(tree, dict):
         mapped = tree.copy()
         mapped.update((key, map_leaves(function, value)) for key, value in tree.items())
         return mapped
-    if isinstance(tree, list | tuple):
-        return getattr(tree, "_make", type(tree))([map_leaves(function, value) for value in tree])
-    return None if tree is None else function(tree)
+    return getattr(tree, "_make", type(tree))([map_leaves(function, value) for value in tree])
 
 
 def leaves_of(tree: Any) -> list[Any]:
     found: list[Any] = []
-    map_leaves(found.append, tree)
+    pending = [tree]
+    while pending:
+        if isinstance(node := pending.pop(), _CONTAINERS):
+            pending += reversed(node.values() if isinstance(node, dict) else node)
+        elif node is not None:
+            found.append(node)
     return found

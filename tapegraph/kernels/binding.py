@@ -176,7 +176,8 @@ def _converters(parameter: Parameter, dtype: DType | None) -> tuple[Any, Any, An
     careful = functools.partial(_convert, parameter, dtype)
     if dtype is None:
         return Struct, operator.attrgetter("array"), careful
-    return () if dtype in dtypes.HALVES else float if dtype in dtypes.FLOATS else int, dtype.type, careful
+    usual = () if dtype in dtypes.HALVES else {"f": float, "c": complex}.get(dtype.kind, int)
+    return usual, dtype.type, careful
 
 
 def _convert(parameter: Parameter, dtype: DType | None, value: Any) -> Any:

@@ -25,10 +25,13 @@ INEXACT = FLOATS | COMPLEXES  # those that can have a gradient
 SINGLE = {float64: float32, complex128: complex64}  # what Python's numbers become
 INTEGERS = frozenset(np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8))
 SUPPORTED = INEXACT | INTEGERS | {bool_}
+_OWN = {id(dtype): dtype for dtype in SUPPORTED}
 
 
 def resolve(dtype: DTypeLike) -> DType:
     """The supported dtype that `dtype` names, in native byte order."""
+    if (known := _OWN.get(id(dtype))) is not None:
+        return known
     try:
         found: DType = np.dtype(dtype).newbyteorder("=")
     except TypeError:

@@ -48,7 +48,7 @@ def apply(operands: Operands, function: Callable[..., Any], *settings: Any) -> W
 
 def suits(array: Array) -> bool:
     """Whether even one op on it should be ours. CuPy's would widen a 16-bit float in a pass of its own."""
-    return devices.is_gpu_array(array) and (array.size >= _LARGE or array.dtype in dtypes.HALVES)
+    return type(array) is devices.gpu_array and (array.size >= _LARGE or array.dtype in dtypes.HALVES)
 
 
 def evaluate(name: str, dtype: DType, operands: Operands) -> Array:

@@ -106,7 +106,7 @@ class Kernel:
         def launch(given: Sequence[Any]) -> list[Array]:
             values = [*given, *rest]
             for slot, usual, quick, careful in numbers:
-                values[slot] = (quick if type(value := values[slot]) is usual is float else careful)(value)
+                values[slot] = (quick if type(value := values[slot]) is usual is not int else careful)(value)
             self._launch(bound, values)
             return values[outputs]
 

@@ -1,13 +1,12 @@
 """Broadcasting arithmetic."""
 
-import math
-
 from tapegraph.engine.create import as_tensor
 from tapegraph.engine.op import Result, op
+from tapegraph.engine.record import Closure
 from tapegraph.engine.tensor import Operand, Tensor
 from tapegraph.kernels import dtypes
 from tapegraph.kernels.dtypes import DType
-from tapegraph.ops.compare import where
+from tapegraph.ops.compare import keep, where
 from tapegraph.ops.complex_numbers import conjugated, is_complex, real
 from tapegraph.ops.creation import zeros_like
 from tapegraph.ops.maths import log, round
@@ -19,8 +18,11 @@ def _same(gy: Tensor) -> Tensor:
     return gy
 
 
-def _times(gy: Tensor, factor: Operand) -> Tensor:
-    return gy * factor
+def _to_factor(own: Operand, other: Operand) -> Closure:
+    """Of a complex product."""
+    if isinstance(own, Tensor) and not is_complex(own):
+        return holomorphic(lambda gy, other: real(gy * other), other)
+    return holomorphic(lambda gy, other: gy * other, other)
 
 
 def _twice_times(gy: Tensor, factor: Operand) -> Tensor:
@@ -48,7 +50,7 @@ def multiply(a: Operand, b: Operand) -> Result:
     """`a * b`."""
     y = apply("multiply", a, b)
     if y._array.dtype.kind == "c":
-        return y, (holomorphic(_times, b), holomorphic(_times, a))
+        return y, (_to_factor(a, b), _to_factor(b, a))
     return y, (with_first(multiply, b), with_first(multiply, a))
 
 
@@ -123,7 +125,7 @@ def sign(x: Operand) -> Result:
 
 def _over_length(value: Tensor, z: Tensor) -> Tensor:
     length = abs(z)
-    return value / where(length == 0, math.inf, length)
+    return keep(value / where(length == 0, 1, length), length != 0)
 
 
 @op(higher_order=True)

@@ -125,7 +125,7 @@ def unwrap(
 ) -> Tensor:
     """Phases with whole periods added, so that none jumps by more than half of one, or than `discont`."""
     p = as_tensor(p)
-    phases = inexact(p)
+    checks.require_real(phases := inexact(p))
     jumps = diff(phases.detach(), axis=axis)
     turns = ceil(abs(jumps) / period - 0.5) * sign(jumps)
     turns = keep(turns, abs(jumps) >= (discont or 0)).cumsum(axis)

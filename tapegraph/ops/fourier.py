@@ -89,7 +89,7 @@ def _fitted(x: Tensor, lengths: dict[int, int]) -> Tensor:
 def _complex(x: Operand, s: Lengths, axes: Axes, norm: str | None, is_inverse: bool) -> Tensor:
     x = inexact(x)
     lengths = _extent(x, s, axes)
-    return _fft(_fitted(x, lengths), tuple(lengths), is_inverse, _power(norm, is_inverse))
+    return _fft(x if s is None else _fitted(x, lengths), tuple(lengths), is_inverse, _power(norm, is_inverse))
 
 
 def _to_half(x: Operand, s: Lengths, axes: Axes, power: float) -> Tensor:

@@ -17,6 +17,7 @@ from tapegraph.kernels.dtypes import INEXACT, DType, float32, float64
 with_first = types.MethodType
 
 _FOUND, _FULL = elementwise.found, (float32, float64)
+_NUMBERS: dict[type, Any] = {int: float, float: float, complex: complex}  # and what each becomes
 
 
 def promote(operands: Sequence[Operand]) -> tuple[str, DType, list[Any]]:
@@ -94,19 +95,20 @@ def apply(
                 elif type(b) is int:
                     return Tensor(function(array, float(b)))  # CuPy refuses a huge one
             elif dtype in INEXACT and a._device is not CPU and fused.suits(array):
-                if b is ... or type(b) is float or type(b) is int:
-                    return Tensor(fused.evaluate(name, dtype, [array] if b is ... else [array, float(b)]))
+                if b is ...:
+                    return Tensor(fused.evaluate(name, dtype, [array]))
                 if isinstance(b, Tensor):
-                    return Tensor(
-                        fused.evaluate(name, dtypes.promote(dtype, b._array.dtype), [array, b._array])
-                    )
-        elif (
-            (type(a) is float or type(a) is int)
-            and isinstance(b, Tensor)
-            and b.dtype in _FULL
-            and not fused.suits(b._array)
-        ):
-            return Tensor(elementwise.function(name, b._device)(float(a), b._array))
+                    dtype = dtypes.promote(dtype, b._array.dtype)
+                    return Tensor(fused.evaluate(name, dtype, [array, b._array]))
+                if type(b) in _NUMBERS:
+                    dtype = dtypes.complex_of(dtype) if type(b) is complex else dtype
+                    return Tensor(fused.evaluate(name, dtype, [array, _NUMBERS[type(b)](b)]))
+        elif type(a) in _NUMBERS and isinstance(b, Tensor) and (dtype := b._array.dtype) in INEXACT:
+            dtype, number = dtypes.complex_of(dtype) if type(a) is complex else dtype, _NUMBERS[type(a)](a)
+            if fused.suits(b._array):
+                return Tensor(fused.evaluate(name, dtype, [number, b._array]))
+            if dtype in _FULL:
+                return Tensor(elementwise.function(name, b._device)(number, b._array))
         operands = [a] if b is ... else [a, b]
         device, dtype, values = promote(operands)
         if integers_as and not any(isinstance(each, Tensor) and each.dtype in INEXACT for each in operands):

@@ -9,6 +9,7 @@ from tapegraph.engine.record import Closure
 from tapegraph.engine.state import local
 from tapegraph.engine.tensor import Operand, Tensor
 from tapegraph.kernels import fused
+from tapegraph.kernels.dtypes import complex_of
 from tapegraph.kernels.symbols import Symbol
 from tapegraph.ops.complex_numbers import conjugated
 
@@ -26,12 +27,16 @@ def holomorphic(rule: Rule, value: Operand) -> Closure:
     return functools.partial(_follow, rule, value, True)
 
 
-def _follow(rule: Rule, value: Operand, conjugates: bool, gy: Tensor) -> Tensor:
-    if local.state.graphs or not (isinstance(value, Tensor) and fused.suits(gy._array)):
+def _follow(rule: Rule, value: Any, conjugates: bool, gy: Tensor) -> Tensor:
+    is_tensor = isinstance(value, Tensor)
+    if local.state.graphs or not (fused.suits(gy._array) and (is_tensor or type(value) is complex)):
         return rule(gy, conjugated(value) if conjugates else value)
     rule = _first_made.setdefault(rule.__code__, rule)
-    return Tensor(fused.apply((value._array, gy._array), _on_symbols, rule, conjugates)[0])
+    given = value._array if is_tensor else value, gy._array
+    return Tensor(fused.apply(given, _on_symbols, rule, conjugates, is_tensor)[0])
 
 
-def _on_symbols(rule: Rule, conjugates: bool, value: Symbol, gy: Symbol) -> Any:
-    return _follow(rule, Tensor(value), conjugates, Tensor(gy))._array
+def _on_symbols(rule: Rule, conjugates: bool, is_tensor: bool, value: Symbol, gy: Symbol) -> Any:
+    return _follow(
+        rule, Tensor(value if is_tensor else value.astype(complex_of(gy.dtype))), conjugates, Tensor(gy)
+    )._array
