@@ -18,6 +18,7 @@ LAYERS = {
     "ops": {"kernels", "engine", "ops"},
     "nn": {"kernels", "engine", "ops", "nn"},
     "optim": {"kernels", "engine", "ops", "optim"},
+    "dispatch": {"kernels", "engine", "ops", "dispatch"},
     "viz": {"kernels", "engine", "files", "viz"},
 }
 
