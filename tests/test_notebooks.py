@@ -5,10 +5,13 @@ import os
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import tapegraph as tg
+from tapegraph.testing import check_adjoint, check_kernel
 from tapegraph.viz import render
+from tests.conftest import GPU
 
 NOTEBOOKS = sorted((Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
 
@@ -41,10 +44,24 @@ def debugging(text):
     assert before > after
 
 
+def phase_retrieval(text):
+    before, after = figures(r"phase error \w+: ([\d.]+) rad", text)
+    assert after < before / 10 and re.search(r"fft +complex128", text)
+
+
+def writing_a_kernel(text):
+    filtered, fitted = figures(r": ([\d.]+)% error", text)
+    assert fitted < 15 and fitted < filtered / 2
+    assert "check_adjoint passed" in text and re.search("check_kernel (passed|is skipped)", text)
+    assert re.search(r"radon .*\d+%", text) and re.search(r"length .*\d+%", text)
+
+
 @pytest.mark.skipif(render.renderer() is None, reason=f"needs Graphviz: {render.INSTALL}")
 @pytest.mark.parametrize(
     ("path", "check"),
-    list(zip(NOTEBOOKS, [tour, pooling, denoising, debugging], strict=True)),
+    list(
+        zip(NOTEBOOKS, [tour, pooling, denoising, debugging, phase_retrieval, writing_a_kernel], strict=True)
+    ),
     ids=[p.stem for p in NOTEBOOKS],
 )
 def test_it_runs(path, check, tmp_path, monkeypatch):
@@ -67,3 +84,21 @@ def test_it_is_saved_small_and_with_clean_outputs(path):
     assert not any(
         each["output_type"] == "error" or each.get("name") == "stderr" for each in outputs(notebook)
     )
+
+
+@pytest.mark.parametrize("n", [7, 12])
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("float64", 1e-12)])
+@pytest.mark.parametrize("backend", ["shim", *GPU], indirect=True)
+def test_the_kernel_notebooks_cuda_agrees_with_its_twins(backend, dtype, tolerance, n):
+    (path,) = (each for each in NOTEBOOKS if each.stem.endswith("writing-a-kernel"))
+    names = {"np": np, "tg": tg}
+    for cell in json.loads(path.read_text(encoding="utf-8"))["cells"]:
+        if "kernels" in cell["metadata"].get("tags", []):
+            exec("".join(cell["source"]), names)
+    angles = tg.tensor(np.radians([0, 20, 45, 70, 90, 110, 135, 160, 180, 250, -30]), dtype).data
+    image, sinogram = tg.randn((n, n), dtype=dtype), tg.randn((len(angles), n), dtype=dtype)
+    check_kernel(names["length"], image, image.T, tolerance=tolerance)
+    check_kernel(names["project"], image, angles, shape=sinogram.shape, tolerance=tolerance)
+    check_kernel(names["backproject"], sinogram, angles, shape=image.shape, tolerance=tolerance)
+    radon = names["scanner"](n, angles)
+    check_adjoint(radon, radon.adjoint, image, tolerance)
