@@ -6,10 +6,21 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tapegraph as tg
-from tapegraph.kernels import launcher
+from tapegraph.engine import rules
+from tapegraph.kernels import devices, fused, launcher
 from tests import reference
 from tests.cases import CASES
-from tests.helpers import FLOATS, INF, NAN, assert_close, assert_equal, leaf, strided, value_and_gradients
+from tests.helpers import (
+    FLOATS,
+    INF,
+    NAN,
+    assert_close,
+    assert_equal,
+    host,
+    leaf,
+    strided,
+    value_and_gradients,
+)
 from tests.test_op_table import VALUE_TOLERANCE, assert_all_close, expected_for
 
 MODULES = "arithmetic", "maths", "compare", "activations"
@@ -198,3 +209,32 @@ def test_it_follows_a_modules_mode(device):
     module = tg.nn.Identity()
     f = tg.fuse(lambda x: x * (2 if module.training else 3))
     assert [(module.train(mode), f(tg.ones(())).item())[1] for mode in (True, False, True)] == [2, 3, 2]
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32", "complex128"])
+def test_backward_joins_neighbouring_rules(dtype, torch, device, monkeypatch):
+    """Runs end at a result with two users, at a broadcast, and after eight records."""
+    if device == "cpu":
+        monkeypatch.setattr(devices, "gpu_array", type("Absent", (), {}))
+        monkeypatch.setattr(fused, "suits", lambda array: isinstance(array, np.ndarray))
+    runs, follow = [], rules._in_one_kernel
+    monkeypatch.setattr(
+        rules, "_in_one_kernel", lambda links, gy: runs.append(len(links)) or follow(links, gy)
+    )
+
+    def f(m, x, row):
+        shared = m.sin(m.exp(x / 4) + 1)
+        y = m.cos(m.sinh(shared) / 3) + shared + m.sin(m.cos(row) + x.detach())
+        for _ in range(5):
+            y = m.cos(m.sin(y) / 2)
+        return abs(m.exp(y * (1 if dtype == "bfloat16" else 1j)) - 3) ** 2
+
+    given = [(tg.rand(shape, dtype=dtype) - 0.5) for shape in [(256, 256), (256,)]]
+    theirs = [torch.tensor(host(each), requires_grad=True) for each in given]
+    f(torch, *theirs).sum().backward()
+    for ours, wanted in zip(value_and_gradients(lambda *xs: f(tg, *xs), *given)[1:], theirs, strict=True):
+        assert ours.dtype.name == dtype
+        assert_close(
+            ours, wanted.grad.numpy(), {"bfloat16": 0.1, "float32": 1e-5, "complex128": 1e-13}[dtype]
+        )
+    assert max(runs) == 8

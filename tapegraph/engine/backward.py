@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
-from tapegraph.engine import source, writes
+from tapegraph.engine import rules, source, writes
 from tapegraph.engine.arguments import position_of
 from tapegraph.engine.create import as_tensor
 from tapegraph.engine.labels import Pass, Visit
@@ -13,7 +13,7 @@ from tapegraph.engine.record import Deferred, Input, Output, Record
 from tapegraph.engine.state import local, recording_on
 from tapegraph.engine.tensor import Tensor
 from tapegraph.engine.watch import BackwardWatch
-from tapegraph.kernels import devices
+from tapegraph.kernels import devices, fused
 from tapegraph.kernels.devices import CPU
 from tapegraph.kernels.dtypes import DType
 
@@ -52,11 +52,14 @@ def _run_tape(
     is_recorded = bool(state.graphs)
     inside = (*state.scope, _name_pass(tape)) if is_recorded else ()
     reruns: list[Any] = []
-    for record in reversed(tape):  # which does not visit records that are appended meanwhile
-        outputs = record._outputs
+    may_fuse = devices.gpu_array is not None and not is_recorded and watch is None and wanted is None
+    for index in reversed(range(len(tape))):  # so not the records that are appended meanwhile
+        outputs = (record := tape[index])._outputs
         incoming: list[Tensor | None]
         if len(outputs) == 1 and not wanted:
             if (gy := gradients.pop(outputs[0][0], None)) is None:
+                continue
+            if may_fuse and fused.suits(gy._array) and rules.follow_run(tape, index, gy, gradients, retain):
                 continue
             incoming = [gy]
         else:

@@ -124,8 +124,7 @@ def _launching(
         return [copying.memory_of(x, *span) if span else x for x, span in zip(given, walk.spans, strict=True)]
 
     stored, back = shape if walk.back is None else tuple([shape[axis] for axis in walk.order]), walk.back
-    launch = kernel._prepared(flat(operands), (walk.struct, *settings), stored, size, _BLOCK)
-    work: Work = (lambda given: launch(flat(given))) if any(walk.spans) else launch
+    work = kernel._prepared(operands, flat, (walk.struct, *settings), stored, size, _BLOCK)
     return work if back is None else lambda given: [y.transpose(back) for y in work(given)]
 
 

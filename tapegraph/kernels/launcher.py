@@ -91,24 +91,28 @@ class Kernel:
         return bound.results(values)
 
     def _prepared(
-        self, operands: Sequence[Any], fixed: Sequence[Any], shape: Shape, size: int, block: int = 256
+        self,
+        operands: Sequence[Any],
+        flat: Callable[[Sequence[Any]], Sequence[Any]],
+        fixed: Sequence[Any],
+        shape: Shape,
+        size: int,
+        block: int,
     ) -> Callable[[Sequence[Any]], list[Array]]:
-        """Launches on the current device that differ from this one only in the values of `operands`.
+        """Launches, by this thread on this device, that differ only in the values of `operands`.
 
-        Nothing is checked again. The parameters are the operands, the fixed ones, the outputs and the size.
+        Nothing is checked again. The parameters are `flat(operands)`, which gives row-major views of the
+        same memory, and then the fixed ones, the outputs and the size.
         """
-        args, count = [*operands, *fixed], len(operands)
+        args = [*flat(operands), *fixed]
         bound = Binding(self._signature, args, (), shape, size, block, {})
         self._ready(args[bound.first_array], bound)
-        rest, outputs = bound.fill(args)[count:], slice(len(args), -1)
-        numbers = [each for each in bound.numbers if each[0] < count]
+        if devices.is_gpu_array(args[bound.first_array]):
+            return _by_the_driver(bound, operands, bound.fill(args))
 
         def launch(given: Sequence[Any]) -> list[Array]:
-            values = [*given, *rest]
-            for slot, usual, quick, careful in numbers:
-                values[slot] = (quick if type(value := values[slot]) is usual is not int else careful)(value)
-            self._launch(bound, values)
-            return values[outputs]
+            self._launch(bound, values := bound.fill([*flat(given), *fixed]))
+            return values[len(args) : -1]
 
         return launch
 
@@ -179,11 +183,53 @@ class Kernel:
     def _launch(self, bound: Binding, values: list[Any]) -> None:
         for slot, shape, dtype in bound.to_allocate:
             values[slot] = bound.allocate(shape, dtype)
-        if recording.local.step is not None and (step := recording.capturing()):
-            # Such as a table, which its cache may drop.
-            step.used += [weakref.ref(devices.owner_of(values[slot])) for slot in bound.input_slots]
+        if recording.local.step is not None:
+            _keep_for_replays([values[slot] for slot in bound.input_slots])
         if bound.size:
             bound.compiled(bound.grid, bound.block, tuple(values))
+
+
+def _keep_for_replays(arrays: list[Array]) -> None:
+    """Such as a table, which its cache may drop."""
+    if step := recording.capturing():
+        step.used += [weakref.ref(devices.owner_of(each)) for each in arrays]
+
+
+def _by_the_driver(
+    bound: Binding, operands: Sequence[Any], values: list[Any]
+) -> Callable[[Sequence[Any]], list[Array]]:
+    """`RawKernel` converts each argument each time, which doubles the cost of a launch."""
+    import cupy
+
+    cupy.cuda.runtime.setDevice(cupy.cuda.runtime.getDevice())  # a new thread has no context yet
+    arrays = [(slot, values[slot].data.ptr - operands[slot].data.ptr) for slot in bound.input_slots]
+    # The bytes of each parameter. An output's value is so far a null pointer.
+    cells = [np.zeros(1, np.uint64) if devices.is_gpu_array(x) else np.array(x, ndmin=1) for x in values]
+    pointers = np.array([cell.ctypes.data for cell in cells], np.uint64)
+    inputs = [(slot, cells[slot].data, offset) for slot, offset in arrays]
+    outputs = [(cells[slot].data, shape, dtype) for slot, shape, dtype in bound.outputs]
+    numbers = [(slot, cells[slot]) for slot, *_ in bound.numbers if slot < len(operands)]
+    function, start = (
+        cupy.cuda.driver.launchKernel,
+        (bound.compiled.kernel.ptr, *bound.grid, 1, 1, *bound.block, 1, 1, 0),
+    )
+    allocate, stream, parameters = bound.allocate, cupy.cuda.get_current_stream, pointers.ctypes.data
+
+    def launch(given: Sequence[Any], _kept: object = (cells, pointers, bound)) -> list[Array]:
+        results = []
+        for word, shape, dtype in outputs:
+            results.append(y := allocate(shape, dtype))
+            word[0] = y.data.ptr
+        for slot, word, offset in inputs:
+            word[0] = given[slot].data.ptr + offset
+        for slot, cell in numbers:
+            cell[0] = given[slot]
+        if recording.local.step is not None:
+            _keep_for_replays([given[slot] for slot, _, _ in inputs])
+        function(*start, stream().ptr, parameters, 0)
+        return results
+
+    return launch
 
 
 def launches(array: Array) -> bool:

@@ -2,27 +2,20 @@
 
 from tapegraph.engine.create import as_tensor
 from tapegraph.engine.op import Result, op
-from tapegraph.engine.record import Closure
+from tapegraph.engine.rules import Rule, conjugated, same
 from tapegraph.engine.tensor import Operand, Tensor
 from tapegraph.kernels import dtypes
+from tapegraph.kernels.devices import CPU
 from tapegraph.kernels.dtypes import DType
 from tapegraph.ops.compare import keep, where
-from tapegraph.ops.complex_numbers import conjugated, is_complex, real
+from tapegraph.ops.complex_numbers import is_complex, real
 from tapegraph.ops.creation import zeros_like
 from tapegraph.ops.maths import log, round
 from tapegraph.ops.operands import apply, tensors, with_first
-from tapegraph.ops.rules import by_rule, holomorphic
 
 
-def _same(gy: Tensor) -> Tensor:
-    return gy
-
-
-def _to_factor(own: Operand, other: Operand) -> Closure:
-    """Of a complex product."""
-    if isinstance(own, Tensor) and not is_complex(own):
-        return holomorphic(lambda gy, other: real(gy * other), other)
-    return holomorphic(lambda gy, other: gy * other, other)
+def _times(gy: Tensor, factor: Operand) -> Tensor:
+    return gy * factor
 
 
 def _twice_times(gy: Tensor, factor: Operand) -> Tensor:
@@ -36,21 +29,21 @@ def _quotient_dtype(dtype: DType) -> DType:
 @op(higher_order=True)
 def add(a: Operand, b: Operand) -> Result:
     """`a + b`."""
-    return apply("add", a, b), (_same, _same)
+    return apply("add", a, b), (same, same)
 
 
 @op(higher_order=True)
 def subtract(a: Operand, b: Operand) -> Result:
     """`a - b`."""
-    return apply("subtract", a, b), (_same, negative)
+    return apply("subtract", a, b), (same, negative)
 
 
 @op(higher_order=True)
 def multiply(a: Operand, b: Operand) -> Result:
     """`a * b`."""
     y = apply("multiply", a, b)
-    if y._array.dtype.kind == "c":
-        return y, (_to_factor(a, b), _to_factor(b, a))
+    if y._device is not CPU or y._array.dtype.kind == "c":
+        return y, (Rule(_times, b), Rule(_times, a))
     return y, (with_first(multiply, b), with_first(multiply, a))
 
 
@@ -58,7 +51,7 @@ def multiply(a: Operand, b: Operand) -> Result:
 def divide(a: Operand, b: Operand) -> Result:
     """`a / b`. It is float32 unless an operand is a float tensor or array."""
     y = apply("true_divide", a, b, integers_as=_quotient_dtype)
-    return y, (holomorphic(lambda gy, b: gy / b, b), lambda gy: -gy * conjugated(y / b))
+    return y, (Rule(lambda gy, b: gy / b, b), lambda gy: -gy * conjugated(y / b))
 
 
 @op(higher_order=True)
@@ -70,21 +63,21 @@ def floor_divide(a: Operand, b: Operand) -> Result:
 @op(higher_order=True)
 def remainder(a: Operand, b: Operand) -> Result:
     """`a % b`, which has the sign of `b`."""
-    return apply("remainder", a, b), (_same, lambda gy: -gy * floor_divide(a, b))
+    return apply("remainder", a, b), (same, lambda gy: -gy * floor_divide(a, b))
 
 
 @op(higher_order=True)
 def fmod(a: Operand, b: Operand) -> Result:
     """The remainder that has the sign of `a`."""
     y = apply("fmod", a, b)
-    return y, (_same, lambda gy: -gy * round((a - y) / b))
+    return y, (same, lambda gy: -gy * round((a - y) / b))
 
 
 @op(higher_order=True)
 def power(a: Operand, b: Operand) -> Result:
     """`a ** b`. Both gradients of `0 ** 0` are 0."""
     if type(b) in (int, float) and b == 2 and isinstance(a, Tensor) and a._array.dtype in dtypes.INEXACT:
-        return apply("square", a), (holomorphic(_twice_times, a), None)
+        return apply("square", a), (Rule(_twice_times, a), None)
     y = apply("power", a, b)
     dtype = y.dtype
 
@@ -110,7 +103,7 @@ def negative(x: Operand) -> Result:
 @op(higher_order=True)
 def abs(x: Operand) -> Result:
     """The absolute value. The gradient at 0 is 0."""
-    return apply("absolute", x), by_rule(lambda gy, x: gy * sign(x), x)
+    return apply("absolute", x), Rule(lambda gy, x: gy * sign(x), x, conjugates=False)
 
 
 @op(higher_order=True)
@@ -138,14 +131,14 @@ def copysign(a: Operand, b: Operand) -> Result:
 @op(higher_order=True)
 def square(x: Operand) -> Result:
     """`x * x`."""
-    return apply("square", x), holomorphic(_twice_times, x)
+    return apply("square", x), Rule(_twice_times, x)
 
 
 @op(higher_order=True)
 def reciprocal(x: Operand) -> Result:
     """`1 / x`."""
     y = apply("true_divide", 1, as_tensor(x), integers_as=_quotient_dtype)
-    return y, holomorphic(lambda gy, y: -gy * y * y, y)
+    return y, Rule(lambda gy, y: -gy * y * y, y)
 
 
 # The commonest operators are the ops themselves. Their methods only pass the call on, which costs a frame.

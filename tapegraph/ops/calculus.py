@@ -6,6 +6,7 @@ from typing import Any
 from tapegraph.engine.create import as_tensor, device_among
 from tapegraph.engine.errors import named
 from tapegraph.engine.op import Result, op
+from tapegraph.engine.rules import conjugated
 from tapegraph.engine.tensor import Operand, Tensor
 from tapegraph.kernels import copying, devices, dtypes
 from tapegraph.kernels.elementwise import cast, widen
@@ -13,7 +14,6 @@ from tapegraph.ops import checks, operands
 from tapegraph.ops.arithmetic import sign
 from tapegraph.ops.checks import Axes
 from tapegraph.ops.compare import keep, where
-from tapegraph.ops.complex_numbers import conjugated
 from tapegraph.ops.creation import zeros_like
 from tapegraph.ops.joining import along, concatenate, pad
 from tapegraph.ops.layout import broadcast_to, moveaxis

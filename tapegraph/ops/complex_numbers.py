@@ -4,10 +4,9 @@ The gradient of a real loss for z = a + ib is dL/da + i dL/db. So a complex-diff
 incoming gradient by the conjugate of its derivative.
 """
 
-from typing import Any, overload
-
 from tapegraph.engine.create import as_tensor
 from tapegraph.engine.op import Result, op
+from tapegraph.engine.rules import conjugated, same
 from tapegraph.engine.tensor import Operand, Tensor
 from tapegraph.kernels import elementwise
 from tapegraph.ops.creation import zeros_like
@@ -25,24 +24,11 @@ def conj(x: Operand) -> Result:
     return apply("conjugate", x) if is_complex(x) else x.copy(), conjugated
 
 
-@overload
-def conjugated(x: Tensor) -> Tensor: ...
-@overload
-def conjugated(x: object) -> Any: ...
-def conjugated(x: Any) -> Any:
-    """`conj` of any operand, but a real one comes back as it is."""
-    if isinstance(x, Tensor):
-        return conj(x) if is_complex(x) else x
-    if isinstance(x, list | tuple):
-        return [conjugated(each) for each in x]
-    return x.conjugate() if hasattr(x, "imag") and x.imag else x
-
-
 @op(higher_order=True)
 def real(x: Operand) -> Result:
     """A view of the real part."""
     x = as_tensor(x)
-    return Tensor(elementwise.function("real", x.device)(x.data) if is_complex(x) else x.data), lambda gy: gy
+    return Tensor(elementwise.function("real", x.device)(x.data) if is_complex(x) else x.data), same
 
 
 @op(higher_order=True)

@@ -13,11 +13,11 @@ import numpy as np
 from tapegraph.engine.errors import named
 from tapegraph.engine.op import Result, op
 from tapegraph.engine.precision import at_most_tf32, lowered
+from tapegraph.engine.rules import conjugated
 from tapegraph.engine.tensor import Operand, Tensor
 from tapegraph.kernels import dtypes
 from tapegraph.kernels.devices import Shape
 from tapegraph.ops import operands
-from tapegraph.ops.complex_numbers import conjugated
 from tapegraph.ops.layout import broadcast_to
 from tapegraph.ops.operands import narrow, wide
 

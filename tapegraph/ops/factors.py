@@ -9,13 +9,14 @@ from tapegraph.engine.create import as_tensor
 from tapegraph.engine.errors import named
 from tapegraph.engine.op import Result, op
 from tapegraph.engine.record import Backward
+from tapegraph.engine.rules import conjugated
 from tapegraph.engine.state import no_grad
 from tapegraph.engine.tensor import Operand, Tensor
 from tapegraph.kernels import linalg as kernels
 from tapegraph.ops import checks
 from tapegraph.ops.arranging import as_diagonal, diagonal
 from tapegraph.ops.compare import keep
-from tapegraph.ops.complex_numbers import conjugated, is_complex
+from tapegraph.ops.complex_numbers import is_complex
 from tapegraph.ops.creation import eye, zeros_like
 from tapegraph.ops.joining import concatenate
 from tapegraph.ops.linalg import adjoint, tril

@@ -11,6 +11,7 @@ import numpy as np
 from tapegraph.engine.create import as_tensor, tensor
 from tapegraph.engine.errors import named
 from tapegraph.engine.op import Result, op
+from tapegraph.engine.rules import conjugated
 from tapegraph.engine.tensor import Operand, Tensor
 from tapegraph.kernels import dtypes
 from tapegraph.kernels import fourier as kernels
@@ -19,7 +20,6 @@ from tapegraph.kernels.elementwise import cast
 from tapegraph.ops import checks
 from tapegraph.ops.arranging import roll
 from tapegraph.ops.checks import Axes
-from tapegraph.ops.complex_numbers import conjugated
 from tapegraph.ops.joining import pad
 from tapegraph.ops.operands import inexact
 

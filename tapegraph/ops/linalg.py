@@ -8,6 +8,7 @@ from tapegraph.engine.create import as_tensor
 from tapegraph.engine.errors import named
 from tapegraph.engine.op import Result, op
 from tapegraph.engine.precision import allows_tf32, autocasts
+from tapegraph.engine.rules import conjugated
 from tapegraph.engine.state import local
 from tapegraph.engine.tensor import Operand, Tensor
 from tapegraph.kernels import blas, copying, devices
@@ -15,7 +16,6 @@ from tapegraph.kernels.devices import Array
 from tapegraph.kernels.reduce import reduce
 from tapegraph.ops import checks, operands
 from tapegraph.ops.compare import keep
-from tapegraph.ops.complex_numbers import conjugated
 from tapegraph.ops.creation import arange
 from tapegraph.ops.layout import moveaxis
 from tapegraph.ops.operands import with_first

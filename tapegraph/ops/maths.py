@@ -7,6 +7,7 @@ import numpy as np
 from tapegraph.engine.create import as_tensor
 from tapegraph.engine.errors import named
 from tapegraph.engine.op import Result, op
+from tapegraph.engine.rules import Rule
 from tapegraph.engine.tensor import Operand, Tensor
 from tapegraph.kernels import elementwise
 from tapegraph.kernels.devices import CPU
@@ -16,7 +17,6 @@ from tapegraph.ops.compare import keep, where
 from tapegraph.ops.complex_numbers import imag, is_complex, real
 from tapegraph.ops.creation import zeros_like
 from tapegraph.ops.operands import apply, inexact, rounded_as, tensors, with_first
-from tapegraph.ops.rules import holomorphic
 
 _SINC_SERIES_REACH = 0.5
 _ONE = np.ones((), np.float32)  # NumPy takes this twice as fast as a Python number
@@ -26,111 +26,107 @@ _ONE = np.ones((), np.float32)  # NumPy takes this twice as fast as a Python num
 def exp(x: Operand) -> Result:
     """e to the power `x`."""
     y = apply("exp", x, integers_as=floating)
-    return y, holomorphic(lambda gy, y: gy * y, y)
+    return y, Rule(lambda gy, y: gy * y, y)
 
 
 @op(higher_order=True)
 def exp2(x: Operand) -> Result:
     """2 to the power `x`."""
     y = apply("exp2", x, integers_as=floating)
-    return y, holomorphic(lambda gy, y: gy * y * math.log(2), y)
+    return y, Rule(lambda gy, y: gy * y * math.log(2), y)
 
 
 @op(higher_order=True)
 def expm1(x: Operand) -> Result:
     """`exp(x) - 1`, accurate near 0."""
-    return apply("expm1", x, integers_as=floating), holomorphic(lambda gy, x: gy * exp(x), x)
+    return apply("expm1", x, integers_as=floating), Rule(lambda gy, x: gy * exp(x), x)
 
 
 @op(higher_order=True)
 def log(x: Operand) -> Result:
     """The natural logarithm."""
-    return apply("log", x, integers_as=floating), holomorphic(lambda gy, x: gy / x, x)
+    return apply("log", x, integers_as=floating), Rule(lambda gy, x: gy / x, x)
 
 
 @op(higher_order=True)
 def log2(x: Operand) -> Result:
     """The logarithm to base 2."""
-    return apply("log2", x, integers_as=floating), holomorphic(lambda gy, x: gy / x / math.log(2), x)
+    return apply("log2", x, integers_as=floating), Rule(lambda gy, x: gy / x / math.log(2), x)
 
 
 @op(higher_order=True)
 def log10(x: Operand) -> Result:
     """The logarithm to base 10."""
-    return apply("log10", x, integers_as=floating), holomorphic(lambda gy, x: gy / x / math.log(10), x)
+    return apply("log10", x, integers_as=floating), Rule(lambda gy, x: gy / x / math.log(10), x)
 
 
 @op(higher_order=True)
 def log1p(x: Operand) -> Result:
     """`log(1 + x)`, accurate near 0."""
-    return apply("log1p", x, integers_as=floating), holomorphic(lambda gy, x: gy / (1 + x), x)
+    return apply("log1p", x, integers_as=floating), Rule(lambda gy, x: gy / (1 + x), x)
 
 
 @op(higher_order=True)
 def sqrt(x: Operand) -> Result:
     """The square root."""
     y = apply("sqrt", x, integers_as=floating)
-    return y, holomorphic(lambda gy, y: gy * 0.5 / y, y)
+    return y, Rule(lambda gy, y: gy * 0.5 / y, y)
 
 
 @op(higher_order=True)
 def cbrt(x: Operand) -> Result:
     """The real cube root."""
     y = apply("cbrt", x, integers_as=floating)
-    return y, holomorphic(lambda gy, y: gy / (3 * y * y), y)
+    return y, Rule(lambda gy, y: gy / (3 * y * y), y)
 
 
 @op(higher_order=True)
 def sin(x: Operand) -> Result:
     """The sine."""
-    return apply("sin", x, integers_as=floating), holomorphic(lambda gy, x: gy * cos(x), x)
+    return apply("sin", x, integers_as=floating), Rule(lambda gy, x: gy * cos(x), x)
 
 
 @op(higher_order=True)
 def cos(x: Operand) -> Result:
     """The cosine."""
-    return apply("cos", x, integers_as=floating), holomorphic(lambda gy, x: -gy * sin(x), x)
+    return apply("cos", x, integers_as=floating), Rule(lambda gy, x: -gy * sin(x), x)
 
 
 @op(higher_order=True)
 def tan(x: Operand) -> Result:
     """The tangent."""
     y = apply("tan", x, integers_as=floating)
-    return y, holomorphic(lambda gy, y: gy * (1 + y * y), y)
+    return y, Rule(lambda gy, y: gy * (1 + y * y), y)
 
 
 @op(higher_order=True)
 def arcsin(x: Operand) -> Result:
     """The inverse sine."""
-    return apply("arcsin", x, integers_as=floating), holomorphic(
-        lambda gy, x: gy / sqrt((1 - x) * (1 + x)), x
-    )
+    return apply("arcsin", x, integers_as=floating), Rule(lambda gy, x: gy / sqrt((1 - x) * (1 + x)), x)
 
 
 @op(higher_order=True)
 def arccos(x: Operand) -> Result:
     """The inverse cosine."""
-    return apply("arccos", x, integers_as=floating), holomorphic(
-        lambda gy, x: -gy / sqrt((1 - x) * (1 + x)), x
-    )
+    return apply("arccos", x, integers_as=floating), Rule(lambda gy, x: -gy / sqrt((1 - x) * (1 + x)), x)
 
 
 @op(higher_order=True)
 def arctan(x: Operand) -> Result:
     """The inverse tangent."""
-    return apply("arctan", x, integers_as=floating), holomorphic(lambda gy, x: gy / (1 + x * x), x)
+    return apply("arctan", x, integers_as=floating), Rule(lambda gy, x: gy / (1 + x * x), x)
 
 
 @op(higher_order=True)
 def sinh(x: Operand) -> Result:
     """The hyperbolic sine."""
-    return apply("sinh", x, integers_as=floating), holomorphic(lambda gy, x: gy * cosh(x), x)
+    return apply("sinh", x, integers_as=floating), Rule(lambda gy, x: gy * cosh(x), x)
 
 
 @op(higher_order=True)
 def cosh(x: Operand) -> Result:
     """The hyperbolic cosine."""
-    return apply("cosh", x, integers_as=floating), holomorphic(lambda gy, x: gy * sinh(x), x)
+    return apply("cosh", x, integers_as=floating), Rule(lambda gy, x: gy * sinh(x), x)
 
 
 @op(higher_order=True)
@@ -138,7 +134,7 @@ def tanh(x: Operand) -> Result:
     """The hyperbolic tangent."""
     y = apply("tanh", x, integers_as=floating)
     if y._array.dtype.kind == "c":
-        return y, holomorphic(lambda gy, y: gy * (1 - y * y), y)
+        return y, Rule(lambda gy, y: gy * (1 - y * y), y)
     return y, with_first(_tanh_backward, y)
 
 
@@ -156,7 +152,7 @@ def _tanh_backward(y: Tensor, gy: Tensor) -> Result:
 @op(higher_order=True)
 def arcsinh(x: Operand) -> Result:
     """The inverse hyperbolic sine."""
-    return apply("arcsinh", x, integers_as=floating), holomorphic(
+    return apply("arcsinh", x, integers_as=floating), Rule(
         lambda gy, x: gy / (sqrt(1 + 1j * x) * sqrt(1 - 1j * x) if is_complex(x) else hypot(x, 1)), x
     )
 
@@ -164,28 +160,26 @@ def arcsinh(x: Operand) -> Result:
 @op(higher_order=True)
 def arccosh(x: Operand) -> Result:
     """The inverse hyperbolic cosine."""
-    return apply("arccosh", x, integers_as=floating), holomorphic(
-        lambda gy, x: gy / (sqrt(x - 1) * sqrt(x + 1)), x
-    )
+    return apply("arccosh", x, integers_as=floating), Rule(lambda gy, x: gy / (sqrt(x - 1) * sqrt(x + 1)), x)
 
 
 @op(higher_order=True)
 def arctanh(x: Operand) -> Result:
     """The inverse hyperbolic tangent."""
-    return apply("arctanh", x, integers_as=floating), holomorphic(lambda gy, x: gy / ((1 - x) * (1 + x)), x)
+    return apply("arctanh", x, integers_as=floating), Rule(lambda gy, x: gy / ((1 - x) * (1 + x)), x)
 
 
 @op(higher_order=True)
 def sigmoid(x: Operand) -> Result:
     """`1 / (1 + exp(-x))`, without overflow."""
     y = apply("expit", x, integers_as=floating)
-    return y, holomorphic(lambda gy, y: gy * y * (1 - y), y)
+    return y, Rule(lambda gy, y: gy * y * (1 - y), y)
 
 
 @op(higher_order=True)
 def erf(x: Operand) -> Result:
     """The error function."""
-    return apply("erf", x, integers_as=floating), holomorphic(
+    return apply("erf", x, integers_as=floating), Rule(
         lambda gy, x: gy * exp(-x * x) * (2 / math.sqrt(math.pi)), x
     )
 

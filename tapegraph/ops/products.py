@@ -4,10 +4,10 @@ import math
 from typing import Any
 
 from tapegraph.engine.errors import named
+from tapegraph.engine.rules import conjugated
 from tapegraph.engine.tensor import Operand, Tensor
 from tapegraph.ops import checks
 from tapegraph.ops.arranging import diagonal
-from tapegraph.ops.complex_numbers import conjugated
 from tapegraph.ops.joining import stack
 from tapegraph.ops.layout import expand_dims, moveaxis
 from tapegraph.ops.operands import tensors

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from tapegraph.engine.create import as_tensor
 from tapegraph.engine.errors import named
 from tapegraph.engine.op import Result, op
+from tapegraph.engine.rules import conjugated
 from tapegraph.engine.tensor import Operand, Tensor
 from tapegraph.kernels import devices, dtypes
 from tapegraph.kernels.devices import Array, Shape
@@ -17,7 +18,6 @@ from tapegraph.ops import checks
 from tapegraph.ops.activations import softmax
 from tapegraph.ops.checks import Axes
 from tapegraph.ops.compare import isnan, keep, where
-from tapegraph.ops.complex_numbers import conjugated
 from tapegraph.ops.creation import ones_like
 from tapegraph.ops.joining import concatenate, split
 from tapegraph.ops.layout import broadcast_to, flip, moveaxis
