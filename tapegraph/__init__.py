@@ -44,7 +44,7 @@ from tapegraph.ops.creation import (
 )
 from tapegraph.ops.custom_kernels import Kernel
 from tapegraph.ops.einsum import einsum
-from tapegraph.ops.factors import cholesky, det, eigh, qr, slogdet, svd
+from tapegraph.ops.factors import cholesky, det, eigh, pinv, qr, slogdet, svd
 from tapegraph.ops.fourier import (
     fft, fft2, fftn, fftshift, hfft, ifft, ifft2, ifftn, ifftshift, ihfft, irfft, irfft2, irfftn, rfft, rfft2,
     rfftn,
@@ -86,7 +86,7 @@ from tapegraph.ops.reductions import (
 )
 from tapegraph.ops.resizing import interpolate
 from tapegraph.ops.segments import segment_moments, segment_pool, segment_unpool
-from tapegraph.ops.solving import inv, matrix_power, pinv, solve
+from tapegraph.ops.solving import inv, matrix_power, solve
 from tapegraph.ops.sorting import argsort, sort, topk
 from tapegraph.ops.statistics import average, bincount, corrcoef, cov, median, quantile
 from tapegraph.saving import load, save

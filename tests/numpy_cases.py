@@ -174,6 +174,8 @@ uses(
 )
 calls("trapezoid", MATRIX, dx=0.5, axis=0)
 calls("trapezoid", MATRIX, (3,))
+uses("trapezoid-steps", lambda f, y, dx: f(y, dx=dx, axis=0), (3, 2), (2, 1))
+uses("trapezoid-down", lambda f, y, x: f(y, x, axis=0), (3, 2), (3,))
 uses("interp", lambda f, x, xp, fp: f(x, np.sort(xp), fp), (2, 4), (4,), (4,), dtypes=["float64"])
 uses("interp-ends", lambda f, fp: f([-3, 0, 0.3, 1, 5], [0, 0.5, 1], fp, -1, 2), (3,), dtypes=BOTH[1::2])
 calls("polyval", (3,), MATRIX)
@@ -233,6 +235,8 @@ for shape in (2, 2, 2), (4, 2), (2, 3):
     uses(f"linalg.svd-{label}", lambda f, x: of_svd(*f(firm(x), full_matrices=False)), shape)
     for name in ["svdvals", "pinv", "qr"]:
         uses(f"linalg.{name}-{label}", lambda f, x: f(firm(x)), shape)
+uses("linalg.pinv-cut", lambda f, x: f(firm(x), 0.4), (3, 3))
+uses("concatenate-lists", lambda f, x: [f([[x[1]], x]), np.dot(x, [x[0], 2]), np.add([x[0], 1], x)], (2,))
 calls("linalg.norm linalg.vector_norm", CUBE)
 calls("linalg.matrix_norm", CUBE, keepdims=True)
 for order in [0, 1, 3, -1, np.inf, -np.inf]:

@@ -181,18 +181,20 @@ def test_a_bad_source_is_refused(source, words):
 
 
 @pytest.fixture
-def compiler(device, monkeypatch):
-    """NVRTC, with or without a GPU. Without one, nothing is launched."""
+def compiler(device, request, monkeypatch):
+    """NVRTC, with or without a GPU. Without one, the shim then runs the source."""
+    if device != "cpu":
+        return
+    request.getfixturevalue("use_shim")()
+    for_the_host = launcher._compile
 
-    def compile_only(program, expression):
+    def compile_twice(program, expression):
         is_compiled, log = nvrtc.build(program, [expression])
         if not is_compiled:
             raise launcher.CompileError(expression, log)
-        return lambda *_: None
+        return for_the_host(program, expression)
 
-    if device == "cpu":
-        monkeypatch.setattr(launcher, "launches", lambda array: True)
-        monkeypatch.setattr(launcher, "_compile", compile_only)
+    monkeypatch.setattr(launcher, "_compile", compile_twice)
 
 
 def test_nvrtc_takes_these_sources(soft, drift, compiler):

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import tapegraph as tg
 from tapegraph.engine import rules
-from tapegraph.kernels import devices, fused, launcher
+from tapegraph.kernels import devices, fused
 from tests import reference
 from tests.cases import CASES
 from tests.helpers import (
@@ -101,18 +101,16 @@ def test_one_kernel_each_way_that_keeps_only_what_it_needs(dtype, backend, monke
     def gate(x, gain, shift):
         return tg.silu(x * gain) + shift, x > 0, tg.exp(gain)
 
-    rng, launches, call = np.random.default_rng(0), [], launcher.Kernel._launch
+    rng, launches, run = np.random.default_rng(0), [], fused.run
     inputs = [leaf(rng.uniform(-1, 1, shape), dtype) for shape in [(3, 8), (3, 8), (3, 8)]]
     expected = value_and_gradients(lambda *xs: gate(*xs)[0], *(leaf(x.numpy(), "float64") for x in inputs))
-    monkeypatch.setattr(
-        launcher.Kernel, "_launch", lambda *a, **k: (launches.append(a[0].name), call(*a, **k))[1]
-    )
+    monkeypatch.setattr(fused, "run", lambda program, *rest: launches.append(program) or run(program, *rest))
     with tg.Graph() as g:
         y, mask, _ = tg.fuse(gate)(*inputs)
     inputs[2].assign(0)
     g.backward(y, tg.ones_like(y))
     assert [record.op for record in g.tape] == ["gate"] and mask.dtype == bool
-    assert launches == ["fused", "fused"] * launcher.launches(y.data)
+    assert [program.has_c_form for program in launches] == [True, True]
     for got, right in zip([y, *(x.grad for x in inputs)], expected, strict=True):
         assert_close(got, right, 3 * VALUE_TOLERANCE[dtype])
 

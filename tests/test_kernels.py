@@ -29,6 +29,7 @@ from tapegraph.kernels import (
     segments,
     softmax,
     updates,
+    vectors,
 )
 from tapegraph.kernels.msd_plan import Architecture
 from tapegraph.kernels.window import adaptive, sliding
@@ -250,7 +251,13 @@ def run_resample(dtype):
     yield from (y, resample.resize(noise(y.shape, dtype), axes, is_adjoint=True))
 
 
-WIDE_RUNS = [run_planes, run_dense_stack, run_recurrent]  # their ops widen 16-bit floats
+def run_vectors(dtype):
+    a, v = noise((2100,), dtype), noise((1030, 1), dtype)[:, 0]
+    for window in (0, 5), (1027, 4), (3120, 9):
+        yield from (vectors.convolve(a, v, *window), vectors.convolve(v, a, *window))
+
+
+WIDE_RUNS = [run_vectors, run_planes, run_dense_stack, run_recurrent]  # their ops widen 16-bit floats
 RUNS = [
     *WIDE_RUNS,
     run_pooling,
@@ -301,7 +308,7 @@ def test_kernels_agree_with_their_twins(run, dtype, switch):
 @pytest.mark.parametrize("run", RUNS)
 def test_kernels_agree_with_64_bit_indices_and_too_few_blocks(run, switch, monkeypatch):
     monkeypatch.setattr(binding, "_INT_INDEX_LIMIT", 0)
-    monkeypatch.setattr(launcher, "_bindings", {})
+    monkeypatch.setattr(launcher, "_local", launcher._Local())
     monkeypatch.setattr(binding, "_MAX_BLOCKS", 1)
     in_a_new_thread(lambda: compare_with_twins(run, "float32", switch))
 
@@ -336,7 +343,7 @@ def test_a_planted_off_by_one_is_caught(run, module, kernel, right, wrong, use_s
     assert kernel._source.count(right) == 1
     monkeypatch.setattr(kernel, "_source", kernel._source.replace(right, wrong))
     monkeypatch.setattr(kernel, "_compiled", {})
-    monkeypatch.setattr(launcher, "_bindings", {})
+    monkeypatch.setattr(launcher, "_local", launcher._Local())
     with pytest.raises(AssertionError, match=r"Not equal to tolerance|out of bounds"):
         compare_with_twins(run, "float32", use_shim)
 

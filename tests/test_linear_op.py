@@ -69,6 +69,7 @@ def test_sparse_matrices_and_operators(values, shape, device):
             assert (y.device, y.real.dtype) == (device, x.real.dtype)
             assert_close(y, values @ host(x))
             assert_close(op.adjoint(y), values.conj().T @ host(y))
+            assert_close(op.T @ y, values.T @ host(y))
             gradcheck(lambda x, op=op: op(x) ** 2, x, order=2)
 
 

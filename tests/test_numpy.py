@@ -345,14 +345,75 @@ def test_a_loss_that_depends_on_an_arbitrary_choice_raises(device):
     z = tg.tensor([[2, 1 - 1j], [1 + 2j, 5]], "complex128")
     for f, x in [
         (lambda a: np.linalg.eigh(a)[1].real.sum(), z),
-        (lambda a: np.linalg.svd(a)[0].real.sum(), z),
+        (lambda a: 1e-6 * np.linalg.svd(a)[0].real.sum(), z),
         (lambda a: np.linalg.svd(a)[0][0, -1], tg.tensor([[1.0], [2.0], [3.0]])),
     ]:
         with pytest.raises(RuntimeError, match="arbitrary"):
             tg.grad(f)(x)
+        with pytest.raises(RuntimeError, match="arbitrary"):
+            tg.jvp(f, (x,), (x,))
 
 
 def test_repeated_eigenvalues_give_no_finite_gradient_through_the_vectors(device):
     with np.errstate(all="ignore"):
         gradient = tg.grad(lambda a: projectors(np.linalg.eigh(a)[1])[0, 1, 0])(tg.eye(2))
     assert not tg.isfinite(gradient).all()
+
+
+def test_a_0d_result_is_a_scalar_as_in_numpy(device):
+    def f(y):
+        low = high = y.argmax()
+        low -= 1
+        high += 1
+        copy = np.array(ones := np.ones_like(y), like=y)
+        copy *= 2
+        return (y[high] - y[low]) * ones[0] + np.full(2, y[1], like=y).sum()
+
+    assert tg.grad(f)(tg.tensor([1.0, 5.0, 2.0])).tolist() == [-1, 2, 1]
+    assert np.argmax(tg.tensor([1.0, 5.0], device="cpu")) in {1}
+
+
+def test_a_tracked_update_keeps_the_shape_and_dtype():
+    with tg.Graph():
+        y = leaf([1.0]) * 2
+        y += np.ones(1)
+        assert y.dtype == np.float32
+        with pytest.raises(ValueError, match="does not fit"):
+            y += np.ones(3)
+
+
+@pytest.mark.parametrize("name", ["arcsin", "arccos", "arccosh", "arcsinh", "arctanh", "sqrt", "log"])
+def test_gradients_along_branch_cuts(name, device):
+    onto = (lambda x: 1j * x) if name == "arcsinh" else (lambda x: x + 0j)
+    tg.testing.gradcheck(lambda x: numpys(name)(onto(x)), tg.tensor([-2.0, 2.0]), order=2)
+
+
+def test_the_hessian_of_a_determinant_that_is_0_but_for_rounding(device):
+    hessian = tg.hessian(np.linalg.det)(tg.tensor(np.outer([0.1, 0.7], [0.3, 0.9])))
+    assert_close(hessian.reshape(4, 4), np.fliplr(np.diag([1.0, -1, -1, 1])), 1e-12)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: np.gradient([1e8 + 1, 1e8 + 2], x[0]),
+        lambda x: np.average([1e8 + 1, 1e8 + 2, 0.1], weights=x),
+        lambda x: np.trapezoid([0.1, 0.2, 0.3], x),
+        lambda x: np.diff([1e8 + 1, 1e8 + 2], prepend=x[0]),
+        lambda x: np.bincount(x.astype(int), [0.1, 0.2, 0.3]),
+        lambda x: np.gradient(x, np.array([2, 1, 0], "uint8")),
+        lambda x: np.gradient(x * [1, NAN, 1]),
+        lambda x: np.interp(x, [1, 2, 3, 4], [-INF, 1e20, NAN, 1]),
+        lambda x: np.interp(x - 0.5, [0, 1], [-INF, 1]),
+        lambda x: np.linspace(x[0], 50, 50).astype(int),
+        lambda x: np.convolve(np.pad(x * [1, INF, 1], 3), [1, 2]),
+        lambda x: np.convolve(x * [INF, 1, 1], [1, 2, 3, 4], "same"),
+        lambda x: np.insert(x, [1], 7),
+        lambda x: np.lexsort((x, -x)),
+        lambda x: np.digitize(1.5, x) + np.isin(x, (1, 2)) + np.array_equal(x, 0),
+    ],
+)
+def test_awkward_values_are_numpys(call, device):
+    x = np.array([1.0, 2.0, 4.0])
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_allclose(host(call(tg.tensor(x))), call(x), rtol=1e-15)

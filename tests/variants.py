@@ -94,6 +94,7 @@ _ARGUMENTS = {
         "spread": spread_instances(Turns(["4, 1", "1, 2", "4, 2"]), INDEX),
     },
     "updates.cu": {"update": instances(FLOATS, ["0", "1", "2", "3"]), "powers": FLOATS},
+    "vectors.cu": {"convolve": instances([*WIDE, *COMPLEXES, "long long"], INDEX)},
     "softmax.cu": {
         "softmax": instances(FLOATS, BOOLS, Turns(["32", "256", "32"]), INDEX),
         "surprise": instances(FLOATS, Turns(["32, 1", "256, 2"]), INDEX),

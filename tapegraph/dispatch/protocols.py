@@ -17,6 +17,7 @@ from tapegraph.engine.create import tensor
 from tapegraph.engine.state import is_tracked
 from tapegraph.engine.tensor import Tensor
 from tapegraph.engine.trees import leaves_of, map_leaves
+from tapegraph.kernels.dtypes import INEXACT
 from tapegraph.ops.joining import stack
 
 _NOT_GIVEN = inspect.signature(np.sum).parameters["keepdims"].default
@@ -33,7 +34,7 @@ class _NotHonoured(Exception):
 def call_ufunc(ufunc: np.ufunc, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     ours = table.for_ufunc(ufunc, method)
     if ours is not None and not kwargs:
-        return ours(*args)
+        return ours(*map(_stacked, args))
     name = table.name_of(ufunc) + ("" if method == "__call__" else f".{method}")
     if method == "at" and isinstance(args[0], Tensor):  # which some NumPy releases do to a read-only array
         raise TypeError(f"{name} cannot write into a tensor. Use x = x.at[index].add(values)")
@@ -45,7 +46,7 @@ def call_ufunc(ufunc: np.ufunc, method: str, args: tuple[Any, ...], kwargs: dict
         keyword = error.args[0]
     if ours is None or keyword:
         return _on_values(getattr(ufunc, method), name, args, kwargs, keyword)
-    return ours(*args, **options)
+    return ours(*map(_stacked, args), **options)
 
 
 def call_function(like: Any, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -60,18 +61,34 @@ def call_function(like: Any, function: Any, args: tuple[Any, ...], kwargs: dict[
     if ours is None or keyword:
         plain = getattr(function, "_implementation", function)
         return _on_values(plain, table.name_of(function), args, kwargs, keyword)
+    if function in table.JOINING and isinstance(leading[0], list | tuple):
+        leading[0] = list(map(_stacked, leading[0]))
+    elif function not in table.NESTED:
+        leading = list(map(_stacked, leading))
     return ours(*leading, **options)
 
 
-def _made_like(like: Tensor, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-    is_conversion = function in table.CONVERSIONS and len(args) == 1 and not kwargs
-    if is_conversion and any(isinstance(x, Tensor) for x in leaves_of(args[0])):
-        return _stacked(args[0]).to(like.device)  # type: ignore[no-any-return]
+def _made_like(like: Tensor, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """`np.full` and the conversions pass on the gradient of their values."""
+    values = _stacked(args[function is np.full]) if len(args) > (function is np.full) else None
+    if (
+        isinstance(values, Tensor)
+        and kwargs.get("order") in (None, "C", "K")
+        and kwargs.keys() <= {"dtype", "order"}
+    ):
+        dtype = values.dtype if kwargs.get("dtype") is None else kwargs["dtype"]
+        if function is np.full and len(args) == 2:
+            return np.full_like(like, values, dtype, shape=args[0])
+        if function in table.CONVERSIONS and len(args) <= 2:
+            return values.to(like.device).astype(args[1] if args[1:] else dtype, copy=function is np.array)
     return tensor(_on_values(function, table.name_of(function), args, kwargs, None), device=like.device)
 
 
 def _stacked(nested: Any) -> Any:
-    if isinstance(nested, list | tuple) and any(isinstance(x, Tensor) for x in leaves_of(nested)):
+    """Lists that hold tensors, as one tensor. Those of integers stay, since they may be shapes."""
+    if type(nested) in (list, tuple) and any(
+        isinstance(x, Tensor) and x.dtype in INEXACT for x in leaves_of(nested)
+    ):
         return stack(list(map(_stacked, nested)))
     return nested
 

@@ -16,7 +16,7 @@ from tapegraph.engine.trees import leaves_of
 from tapegraph.kernels import dtypes
 from tapegraph.ops import checks
 from tapegraph.ops.checks import Axes
-from tapegraph.ops.operands import beside, broadcast_shape, inexact, rounded_as, tensors
+from tapegraph.ops.operands import broadcast_shape, inexact, rounded_as, tensors
 
 Function = Callable[..., Any]
 
@@ -77,7 +77,7 @@ def _short() -> dict[str, Function]:
         "deg2rad radians": functools.partial(_scaled, math.pi / 180),
         "rad2deg degrees": functools.partial(_scaled, 180 / math.pi),
         "divmod": lambda a, b: (tg.floor_divide(a, b), tg.remainder(a, b)),
-        "modf": lambda x: (x - tg.trunc(x), tg.trunc(x)),
+        "modf": lambda x: (tg.where(tg.isinf(x), 0.0, x - tg.trunc(x)), tg.trunc(x) * 1.0),
         "fmax": functools.partial(_either, lambda a, b: tg.maximum(a, b)),
         "fmin": functools.partial(_either, lambda a, b: tg.minimum(a, b)),
         "logaddexp2": lambda a, b: tg.logaddexp(*(x * math.log(2) for x in tensors(a, b))) / math.log(2),
@@ -248,8 +248,9 @@ def _apply_along_axis(function: Function, axis: int, x: Tensor, *args: Any, **op
 def _linspace(start: Any, stop: Any, num: int = 50, endpoint: bool = True) -> Tensor:
     start, stop = tensors(start, stop)
     first, shape = inexact(start), broadcast_shape([start, stop])
-    shares = beside(first, np.linspace(0, 1, num, endpoint).tolist()).reshape(num, *[1] * len(shape))
-    return rounded_as(first * (1 - shares) + stop * shares, start)
+    counts = tg.arange(checks.count(num, "num", 0), device=first.device).reshape(num, *[1] * len(shape))
+    y = first + counts * ((stop - first) / max(num - endpoint, 1))
+    return rounded_as(y.at[-1].set(stop) if endpoint and num > 1 else y, start)
 
 
 @_answers("full_like")

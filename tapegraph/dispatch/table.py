@@ -23,10 +23,10 @@ _ALIASES |= {"positive": "copy"}
 
 # Their results are shapes, indices, counts or truth values.
 _WITHOUT_GRADIENT = """
-    allclose argpartition argwhere array_equal array_equiv can_cast count_nonzero digitize flatnonzero
-    isclose iscomplex iscomplexobj isin isneginf isposinf isreal isrealobj lexsort linalg.matrix_rank
-    may_share_memory nanargmax nanargmin ndim nonzero result_type searchsorted shape shares_memory signbit
-    size unravel_index
+    allclose argmax argmin argpartition argwhere array_equal array_equiv can_cast count_nonzero digitize
+    flatnonzero isclose iscomplex iscomplexobj isin isneginf isposinf isreal isrealobj lexsort
+    linalg.matrix_rank may_share_memory nanargmax nanargmin ndim nonzero result_type searchsorted shape
+    shares_memory signbit size unravel_index
 """
 
 CONVERSIONS: set[Any] = {np.array, np.asarray, np.asanyarray}
@@ -42,6 +42,28 @@ CONSTRUCTORS: set[Any] = {
     np.zeros,
 }
 
+# Their first argument is a list of arrays. In any other, a list that holds tensors is one array.
+JOINING: set[Any] = {
+    np.concatenate,
+    np.stack,
+    np.hstack,
+    np.vstack,
+    np.dstack,
+    np.column_stack,
+    np.linalg.multi_dot,
+}
+NESTED: set[Any] = {np.block, np.select, np.apply_along_axis}
+# CuPy takes no numbers or tuples as their first two arguments.
+_COMPARING: set[Any] = {
+    np.allclose,
+    np.array_equal,
+    np.array_equiv,
+    np.digitize,
+    np.isclose,
+    np.isin,
+    np.searchsorted,
+}
+
 _REDUCTIONS = {"add": "sum", "multiply": "prod", "maximum": "max", "minimum": "min", "logaddexp": "logsumexp"}
 _REDUCTIONS |= {"logical_and": "all", "logical_or": "any"}
 _ACCUMULATIONS = {"add": "cumsum", "multiply": "cumprod"}
@@ -51,6 +73,7 @@ INSTEAD = {
     "np.linalg.eig": "For a symmetric or Hermitian matrix, use np.linalg.eigh",
     "np.linalg.eigvals": "For a symmetric or Hermitian matrix, use np.linalg.eigvalsh",
     "np.linalg.lstsq": "Use np.linalg.pinv(a) @ b",
+    "np.copyto": "If this is np.full_like of a raw array, give it a tensor instead",
     "erf": "Use tg.erf",
     "expit": "Use tg.sigmoid",
 }
@@ -102,20 +125,20 @@ def _without_gradient(function: Any) -> Function:
     def call(*args: Any, **options: Any) -> Any:
         device = device_among(leaves_of((args, options))) or devices.CPU
 
-        def raw(x: Any) -> Any:
-            is_on_host = isinstance(x, list | np.ndarray) and not any(map(_is_tensor, leaves_of(x)))
-            return devices.to_device(np.asarray(x), device) if is_on_host else map_leaves(_data, x)
+        def raw(x: Any, is_array: bool = False) -> Any:
+            if function is np.lexsort and type(x) in (list, tuple):
+                x = tg.stack(x)
+            if isinstance(x, Tensor) or devices.is_gpu_array(x):
+                return x.data if isinstance(x, Tensor) else x
+            return (
+                devices.to_device(np.asarray(x), device)
+                if is_array or isinstance(x, list | np.ndarray)
+                else x
+            )
 
         with devices.use(device):
-            result = function(*map(raw, args), **{name: raw(x) for name, x in options.items()})
+            given = [raw(x, place < 2 and function in _COMPARING) for place, x in enumerate(args)]
+            result = function(*given, **{name: raw(x) for name, x in options.items()})
         return map_leaves(lambda y: Tensor(y) if devices.is_array(y) else y, result)
 
     return call
-
-
-def _is_tensor(x: Any) -> bool:
-    return isinstance(x, Tensor)
-
-
-def _data(x: Any) -> Any:
-    return x.data if isinstance(x, Tensor) else x

@@ -3,14 +3,16 @@
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Sized
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from tapegraph.engine.create import as_tensor, device_among, tensor
+from tapegraph.engine.create import as_tensor, asarray, device_among, tensor
 from tapegraph.engine.state import is_tracked
 from tapegraph.engine.tensor import Operand, Tensor
 from tapegraph.kernels import devices
+
+F = TypeVar("F")
 
 # An argument's position, or the positions that lead to it inside lists.
 Place: TypeAlias = int | tuple[int, ...]
@@ -19,13 +21,25 @@ Found: TypeAlias = list[tuple[Place, Tensor]]
 # Types that hold nothing to convert or copy. `_adopt` adds those that it meets.
 PLAIN: set[type] = {int, float, complex, bool, str, type(None), type, slice}
 
+_KEEPING_NOTHING: set[object] = set()
+
 signature_of = functools.lru_cache(maxsize=512)(inspect.signature)
+
+
+def keeps_nothing(forward: F) -> F:
+    """Neither the result nor the backward refers to an operand, so a raw array needs no copy."""
+    _KEEPING_NOTHING.add(forward)
+    return forward
 
 
 def adopt(
     forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]
 ) -> tuple[Any, dict[str, Any], Found]:
     """The arguments by position, with tensors for arrays and copies of lists, and the tensors among them."""
+    if not kwargs and {Tensor, devices.gpu_array}.issuperset(map(type, args)):  # usual in CuPy code
+        convert = asarray if forward in _KEEPING_NOTHING else as_tensor
+        args = [x if type(x) is Tensor else convert(x) for x in args]
+        return args, kwargs, list(enumerate(args))
     if kwargs and not PLAIN.issuperset(map(type, leaves(kwargs.values()))):
         bound = signature_of(forward).bind(*args, **kwargs)
         bound.apply_defaults()

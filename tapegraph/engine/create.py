@@ -87,17 +87,14 @@ def as_tensor(value: Operand, device: str | None = None) -> Tensor:
     """An operand as a tensor, to be used with tensors on `device`. Only host data follows them there."""
     if isinstance(value, Tensor):
         x = value
+    elif type(value) is devices.gpu_array and recording.local.step is None:
+        x = Tensor(copying.copy(_native(value)) if local.state.graphs else _native(value))
     elif not devices.is_array(value):
         return tensor(value, device=CPU if device is None and isinstance(value, np.generic) else device)
     elif device not in (None, CPU) and isinstance(value, np.ndarray):
         return tensor(value, device=device)
     elif local.state.graphs:  # a closure may keep it, and nothing would see the caller change it
-        is_plain = type(value) is devices.gpu_array and recording.local.step is None
-        x = (
-            Tensor(copying.copy(_native(value)))
-            if is_plain
-            else tensor(value, device=devices.device_of(value))
-        )
+        x = tensor(value, device=devices.device_of(value))
     else:
         x = Tensor(_native(value))
     if device is not None and x._device != device:
@@ -129,6 +126,8 @@ def checked_dtype(array: Array) -> dtypes.DType:
 
 
 def _native(array: Array) -> Array:
+    if type(array) is devices.gpu_array and array.dtype in dtypes.SUPPORTED:
+        return array
     dtype = checked_dtype(array)
     return array if array.dtype == dtype else array.astype(dtype)
 

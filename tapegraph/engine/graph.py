@@ -46,6 +46,7 @@ class Graph:
         self._keys: set[int] = set()  # of the float tensors made by its records
         self._leaves: dict[int, weakref.ref[Tensor]] = {}
         self._tracks_leaves = True  # a function transform's graph tracks only that function's arguments
+        self._start = 0  # for a transform's graph, a key older than all that its function makes
         self._transforms_around: list[set[int]] = []
         self._was_entered = False
         self._watches = CHECK_NAN * bool(check_nan) | PROFILE * bool(profile)

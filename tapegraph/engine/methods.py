@@ -330,6 +330,9 @@ class ArrayMethods:
     def trace(self, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
         return tg.trace(self, offset, axis1, axis2)
 
+    def nonzero(self) -> Any:
+        return np.nonzero(self)  # type: ignore[arg-type]
+
     def argsort(self, axis: int | None = -1, kind: str | None = None) -> Tensor:
         return tg.argsort(self, axis, kind)
 

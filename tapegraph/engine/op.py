@@ -78,7 +78,7 @@ def op(forward: Any = None, /, *, higher_order: bool = False) -> Any:
                 args, kwargs, found = adopt(forward, args, kwargs)
                 device = _check_tensors(found, state)
             if device is not CPU and device is not None:
-                if not devices.is_current(device):
+                if len(devices.gpu_names) != 1 and not devices.is_current(device):
                     with devices.use(device):
                         return call(*args, **kwargs)
                 if (step := recording.local.step) is not None:

@@ -58,19 +58,20 @@ def follow_run(tape: list[Record], end: int, gy: Tensor, gradients: dict[int, Te
     `gy` is the gradient of that record's result. False if there are too few rules to gain anything.
     """
     records: list[Record] = []
-    links: list[tuple[Rule | None, Any]] = []
+    links: list[Any] = []
     key, shape, rules = tape[end]._outputs[0][0], gy._array.shape, 0
     for index in range(end, max(end - _LONGEST_RUN, -1), -1):
         record = tape[index]
         if record._outputs[0][0] != key or key in gradients or record._clock != writes.clock:
             break
-        needed = [each for each in record._inputs if each[-1]]
-        source, own_shape, dtype, device, _, _, place, _ = needed[0]
+        first, last = record._inputs[0], record._inputs[-1]  # an op with a rule has at most two
+        source, own_shape, dtype, device, _, _, place, _ = first if first[-1] else last
         closure: Any = record.backward
         if type(closure) is tuple and type(place) is int and place < len(closure):
             closure = closure[place]
-        is_rule = type(closure) is Rule and closure._fits_a_kernel()
-        if not (is_rule or closure is same) or len(needed) > 1 or (own_shape, device) != (shape, gy._device):
+        if not ((is_rule := type(closure) is Rule and closure._fits_a_kernel()) or closure is same):
+            break
+        if (first is not last and first[-1] and last[-1]) or own_shape != shape or device != gy._device:
             break
         records.append(record)
         links.append((closure if is_rule else None, dtype))

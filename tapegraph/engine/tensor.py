@@ -193,19 +193,21 @@ class Tensor(ArrayMethods):
 
     def _update(self, op: Callable[[Operand, Operand], Tensor], other: Operand) -> Tensor:
         """`self += other` and its kin."""
-        if _any_tracked(self, other):
-            if self._kind == LEAF:
-                raise RuntimeError(
-                    f"{op.__name__} in place: a leaf that requires a gradient cannot change while a graph "
-                    "records. Update it after the `with`, or under tg.no_grad()"
-                )
-            return op(self, other)
+        is_recorded = _any_tracked(self, other)
+        if is_recorded and self._kind == LEAF:
+            raise RuntimeError(
+                f"{op.__name__} in place: a leaf that requires a gradient cannot change while a graph "
+                "records. Update it after the `with`, or under tg.no_grad()"
+            )
         result = op(self, other)
         if result.shape != self.shape:
             raise ValueError(f"{op.__name__} in place: shape {result.shape} does not fit in {self.shape}")
         dtypes.require_same_field(result.dtype, self.dtype)
         if self.dtype not in dtypes.INEXACT and not np.can_cast(result.dtype, self.dtype, "same_kind"):
             raise TypeError(f"{op.__name__} in place: {result.dtype} does not fit in {self.dtype}")
+        # In a function written for NumPy, a 0-d result stands for a scalar, which nothing can change.
+        if is_recorded or (not self.ndim and any(0 < each._start < self._key for each in local.state.graphs)):
+            return result if result.dtype == self.dtype else result.astype(self.dtype)
         journal.before_write(self._array)
         devices.write(self._array, result._array)
         writes.stamp(self._array)

@@ -4,6 +4,8 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import numpy as np
+
 import tapegraph as tg
 from tapegraph.engine.backward import backpropagate
 from tapegraph.engine.closures import held_by
@@ -12,12 +14,14 @@ from tapegraph.engine.graph import Graph, seed_for
 from tapegraph.engine.op import Result, identity, op
 from tapegraph.engine.ownership import is_unshared
 from tapegraph.engine.state import is_tracked, local
-from tapegraph.engine.tensor import Tensor
+from tapegraph.engine.tensor import Tensor, new_key
 from tapegraph.engine.trees import leaves_of, map_leaves
 from tapegraph.engine.watch import backward_watch
 from tapegraph.kernels import copying, devices, dtypes
 
 Pairs = Iterable[tuple[Tensor, Any]]
+
+_PERIOD = 61
 
 
 class Trace:
@@ -34,7 +38,7 @@ class Trace:
     ) -> None:
         self._name = name
         self._graph = Graph()
-        self._graph._tracks_leaves = False
+        self._graph._tracks_leaves, self._graph._start = False, new_key()
         self._around = [weakref.ref(graph) for graph in local.state.graphs]
         self._is_raw = not any(isinstance(x, Tensor) for i in positions for x in leaves_of(args[i]))
         self._fresh: set[int] = set()  # the keys of the last gradients, which share no memory
@@ -100,7 +104,7 @@ class Trace:
         def pull(cotangents: list[Tensor]) -> list[Tensor]:
             return leaves_of(self.pull(zip(moving, cotangents, strict=True), retain=True))
 
-        back = Trace(self._name, pull, [list(map(tg.zeros_like, moving))], {}, [0], False)
+        back = Trace(self._name, pull, [list(map(_arbitrary, moving))], {}, [0], False)
         gradients = {x._key: gradient for x, gradient in zip(inputs, back.output, strict=True)}
 
         def push(tangents: Pairs) -> Any:
@@ -124,6 +128,13 @@ class Trace:
         return map_leaves(
             lambda x: (x if x._key in self._fresh else x.copy()).data if isinstance(x, Tensor) else x, tree
         )
+
+
+def _arbitrary(y: Tensor) -> Tensor:
+    """A pull is linear, so any cotangent gives its derivative. But zeros would pass every check in it."""
+    turn = 1 + 0.7j if y.dtype.kind == "c" else 1
+    line = tg.tensor(turn * np.sin(np.arange(1, _PERIOD + 1)), y.dtype, y.device)
+    return tg.tile(line, -(-y.size // _PERIOD))[: y.size].reshape(y.shape)
 
 
 @op(higher_order=True)

@@ -80,8 +80,7 @@ class Binding:
         self.to_allocate = [] if outs else self.outputs
         self.results = operator.itemgetter(*map(slot, declared.outputs))
         self.numbers = [(slot(p), *_converters(p, _dtype_of(p, bound))) for p, _ in given if not p.is_array]
-        self.compiled: Any = None  # the launcher sets these two, at the first launch
-        self.allocate: Any = None
+        self.start: Any = None  # the launcher sets this, at the first launch
         self._given_outputs = [(position(p), p) for p in arrays if p.is_output]
         sizes = [p for p in declared.parameters if not (p.is_array or p in declared.inputs)]
         self._own = _NULL, *(_convert(p, _dtype_of(p, bound), self.size) for p in sizes)
@@ -186,7 +185,7 @@ def _convert(parameter: Parameter, dtype: DType | None, value: Any) -> Any:
         struct = np.asarray(value)
         if struct.dtype.names is None or struct.size != 1:
             raise TypeError(f"expected one element of a structured dtype for {parameter}, got {value!r}")
-        return struct
+        return struct.reshape(1).view(f"V{struct.itemsize}")
     if dtype in dtypes.COMPLEXES:
         if not isinstance(value, numbers.Complex | np.bool_):
             raise TypeError(f"expected a number for {parameter}, got {type(value).__name__}")

@@ -59,11 +59,7 @@ def reshape(array: Array, shape: Shape) -> Array:
 def copy(array: Array) -> Array:
     """A row-major copy."""
     if array.flags.c_contiguous:
-        if (
-            type(array) is not devices.gpu_array
-            or not array.size
-            or not devices.is_current(devices.device_of(array))
-        ):
+        if type(array) is not devices.gpu_array or not array.size or len(devices.gpu_names) > 1:
             return array.copy()
         result = devices.gpu_array(array.shape, array.dtype)  # quicker for the host than CuPy's kernel
         result.data.copy_from_device_async(array.data, array.nbytes)

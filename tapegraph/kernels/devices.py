@@ -113,7 +113,7 @@ def is_gpu_array(value: object) -> bool:
 
 
 def is_array(value: object) -> bool:
-    return isinstance(value, _NOT_ON_A_GPU) or is_gpu_array(value)
+    return type(value) is gpu_array or isinstance(value, _NOT_ON_A_GPU) or is_gpu_array(value)
 
 
 def device_of(array: Array) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from tapegraph.kernels import copying, devices, dtypes, fused, recording
+from tapegraph.kernels.common import WIDEST_ACCESS
 from tapegraph.kernels.devices import Array, Shape
 from tapegraph.kernels.dtypes import DType
 
@@ -50,10 +51,9 @@ def _on_host(name: str, x: Array, power: float, **options: Any) -> Array:
 
 def _on_gpu(x: Array, axes: Shape, last: int | None, dtype: DType, is_inverse: bool, power: float) -> Array:
     """`last` is the result's length along the last of `axes`, if that changes."""
-    order = (*[axis for axis in range(x.ndim) if axis not in axes], *sorted(axes))
-    is_moved = order != tuple(range(x.ndim))
+    order, is_moved = _with_last(axes, x.ndim)
     x = copying.packed(x.transpose(order) if is_moved else x)
-    if x.data.ptr % dtypes.complex_of(dtype).itemsize:
+    if x.data.ptr % WIDEST_ACCESS:
         x = x.copy()
     y = devices.xp_of(x).ndarray(x.shape if last is None else (*x.shape[:-1], last), dtype)
     lengths = (x if dtype.kind == "c" else y).shape[-len(axes) :]
@@ -65,6 +65,12 @@ def _on_gpu(x: Array, axes: Shape, last: int | None, dtype: DType, is_inverse: b
     if power:
         y = fused.evaluate("multiply", dtype, [y, math.prod(lengths) ** -float(power)])
     return y.transpose(copying.inverse(order)) if is_moved else y
+
+
+@functools.cache
+def _with_last(axes: Shape, ndim: int) -> tuple[Shape, bool]:
+    order = (*[axis for axis in range(ndim) if axis not in axes], *sorted(axes))
+    return order, order != tuple(range(ndim))
 
 
 @functools.lru_cache(maxsize=16)  # each holds a workspace about as large as its input

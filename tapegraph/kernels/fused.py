@@ -18,9 +18,11 @@ from tapegraph.kernels.plans import Operands, planned
 from tapegraph.kernels.programs import Program
 from tapegraph.kernels.symbols import Symbol
 
-_LARGE = 2**16  # from here on, one op is faster in our kernel than in CuPy's
+_WORTH_COMPILING = 2**13  # elements; below this one op is left to CuPy, which needs fewer kernels
+_LARGE = 2**16  # from here on, it pays to copy an operand that lies across the others
 _BLOCK, _BLOCKS = 256, 1024  # enough of them to fill a large GPU
 _SECTOR = 128  # bytes
+_MOST_TOTALS = 4096
 _MOST_TURNS, _FEWEST_TURNS = 40, 4  # of a thread that reduces: before the work is shared out, and after
 
 
@@ -48,7 +50,9 @@ def apply(operands: Operands, function: Callable[..., Any], *settings: Any) -> W
 
 def suits(array: Array) -> bool:
     """Whether even one op on it should be ours. CuPy's would widen a 16-bit float in a pass of its own."""
-    return type(array) is devices.gpu_array and (array.size >= _LARGE or array.dtype in dtypes.HALVES)
+    return type(array) is devices.gpu_array and (
+        array.size >= _WORTH_COMPILING or array.dtype in dtypes.HALVES
+    )
 
 
 def evaluate(name: str, dtype: DType, operands: Operands) -> Array:
@@ -120,9 +124,7 @@ def _launching(
 ) -> Work:
     """Its results have that shape, and lie in the walk's order."""
 
-    def flat(given: Operands) -> Operands:
-        return [copying.memory_of(x, *span) if span else x for x, span in zip(given, walk.spans, strict=True)]
-
+    flat = [copying.memory_of(x, *span) if span else x for x, span in zip(operands, walk.spans, strict=True)]
     stored, back = shape if walk.back is None else tuple([shape[axis] for axis in walk.order]), walk.back
     work = kernel._prepared(operands, flat, (walk.struct, *settings), stored, size, _BLOCK)
     return work if back is None else lambda given: [y.transpose(back) for y in work(given)]
@@ -183,6 +185,8 @@ def reducing(operands: Operands, program: Program, shape: Shape, reduction: Redu
     parts = 1
     if rows > _MOST_TURNS * team:
         parts = max(1, min(_BLOCKS * _BLOCK // threads, rows // (_FEWEST_TURNS * team)))
+        if threads == WARP:  # so that one more pass finishes a total
+            parts = min(parts, _MOST_TOTALS)
     is_last = parts == 1 and not any(axis in axes for axis in long[len(kept) + len(reduced) :])
     left = tuple(
         [n if axis not in reduced else parts if axis == reduced[0] else 1 for axis, n in enumerate(shape)]

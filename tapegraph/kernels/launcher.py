@@ -2,6 +2,7 @@
 
 import os
 import re
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -17,7 +18,17 @@ _PRELUDE = Path(__file__).with_name("prelude.cuh")
 _OPTIONS = ("--std=c++17",)
 _MOST_BINDINGS = 4096
 
-_bindings: dict[tuple[Any, ...], Binding] = {}
+Start = Callable[[Sequence[Any]], list[Array]]
+
+
+class _Local(threading.local):
+    """A binding holds the bytes of a launch's parameters, which another thread must not overwrite."""
+
+    def __init__(self) -> None:
+        self.bindings: dict[tuple[Any, ...], Binding] = {}
+
+
+_local = _Local()
 
 
 class CompileError(RuntimeError):
@@ -51,7 +62,7 @@ class Kernel:
         self.name, self.inputs = self._signature.name, self._signature.inputs
         self.template = [each.name for each in self._signature.template]
         self._twin = twin
-        self._compiled: dict[tuple[str, str], Callable[..., None]] = {}
+        self._compiled: dict[tuple[str, str], Any] = {}
         self._input_arrays = [i for i, p in enumerate(self._signature.inputs) if p.is_array]
         if not self._signature.outputs:
             raise ValueError(f"Kernel: expected {self.name} to have an output: a pointer that is not const")
@@ -84,37 +95,29 @@ class Kernel:
         if bound.size and not launches(like):
             self._run_twin(args, bound, values)
         elif devices.is_current(bound.device):
-            self._pack_and_launch(like, bound, values)
+            self._pack_and_launch(bound, values)
         else:
             with devices.use(bound.device):
-                self._pack_and_launch(like, bound, values)
+                self._pack_and_launch(bound, values)
         return bound.results(values)
 
     def _prepared(
         self,
         operands: Sequence[Any],
-        flat: Callable[[Sequence[Any]], Sequence[Any]],
+        flat: Sequence[Any],
         fixed: Sequence[Any],
         shape: Shape,
         size: int,
         block: int,
-    ) -> Callable[[Sequence[Any]], list[Array]]:
+    ) -> Start:
         """Launches, by this thread on this device, that differ only in the values of `operands`.
 
-        Nothing is checked again. The parameters are `flat(operands)`, which gives row-major views of the
-        same memory, and then the fixed ones, the outputs and the size.
+        Nothing is checked again. The parameters are `flat`, which has row-major views of the operands'
+        memory, and then the fixed ones, the outputs and the size.
         """
-        args = [*flat(operands), *fixed]
+        args = [*flat, *fixed]
         bound = Binding(self._signature, args, (), shape, size, block, {})
-        self._ready(args[bound.first_array], bound)
-        if devices.is_gpu_array(args[bound.first_array]):
-            return _by_the_driver(bound, operands, bound.fill(args))
-
-        def launch(given: Sequence[Any]) -> list[Array]:
-            self._launch(bound, values := bound.fill([*flat(given), *fixed]))
-            return values[len(args) : -1]
-
-        return launch
+        return self._starter(bound, bound.fill(args), operands)
 
     def _bind(
         self, given: Sequence[Any], count: int, shape: Any, size: Any, block: int, template: Any
@@ -137,14 +140,14 @@ class Kernel:
                     key += array.shape, array.dtype
                 else:
                     key += array.shape, array.dtype, array.data.device_id, type(array)
-            return _bindings[tuple(key)]
+            return _local.bindings[tuple(key)]
         except (AttributeError, LookupError, TypeError, ValueError) as miss:
             can_share = isinstance(miss, KeyError)
         bound = Binding(self._signature, given[:count], given[count:], shape, size, block, template)
-        if len(_bindings) >= _MOST_BINDINGS:
-            _bindings.clear()
+        if len(_local.bindings) >= _MOST_BINDINGS:
+            _local.bindings.clear()
         if can_share:
-            _bindings[tuple(key)] = bound
+            _local.bindings[tuple(key)] = bound
         return bound
 
     def _run_twin(self, args: Sequence[Any], bound: Binding, values: list[Any]) -> None:
@@ -164,72 +167,64 @@ class Kernel:
             else:
                 values[slot][...] = result
 
-    def _ready(self, like: Array, bound: Binding) -> None:
+    def _starter(self, bound: Binding, values: list[Any], operands: Sequence[Any]) -> Start:
+        """For calls like the one with these values. See `_by_the_driver`."""
         if bound.size and bound.instance not in self._compiled:
             program = _PRELUDE.read_text(encoding="utf-8") + self._source
             self._compiled[bound.instance] = _compile(program, bound.instance[1])
-        bound.compiled, bound.allocate = self._compiled.get(bound.instance), _allocator(like)
+        return _by_the_driver(self._compiled.get(bound.instance), bound, values, operands)
 
-    def _pack_and_launch(self, like: Array, bound: Binding, values: list[Any]) -> None:
-        if bound.allocate is None:
-            self._ready(like, bound)
+    def _pack_and_launch(self, bound: Binding, values: list[Any]) -> None:
         for slot in bound.input_slots:
             if not values[slot].flags.c_contiguous:
                 from tapegraph.kernels import copying  # which is itself made of kernels
 
                 values[slot] = copying.copy(values[slot])
-        self._launch(bound, values)
-
-    def _launch(self, bound: Binding, values: list[Any]) -> None:
-        for slot, shape, dtype in bound.to_allocate:
-            values[slot] = bound.allocate(shape, dtype)
-        if recording.local.step is not None:
-            _keep_for_replays([values[slot] for slot in bound.input_slots])
-        if bound.size:
-            bound.compiled(bound.grid, bound.block, tuple(values))
+        if bound.start is None:
+            bound.start = self._starter(bound, values, values)
+        for (slot, _, _), y in zip(bound.to_allocate, bound.start(values), strict=True):
+            values[slot] = y
 
 
-def _keep_for_replays(arrays: list[Array]) -> None:
-    """Such as a table, which its cache may drop."""
-    if step := recording.capturing():
-        step.used += [weakref.ref(devices.owner_of(each)) for each in arrays]
+def _by_the_driver(kernel: Any, bound: Binding, values: list[Any], operands: Sequence[Any]) -> Start:
+    """A function that allocates the outputs and launches, given the leading values or what they are views of.
 
-
-def _by_the_driver(
-    bound: Binding, operands: Sequence[Any], values: list[Any]
-) -> Callable[[Sequence[Any]], list[Array]]:
-    """`RawKernel` converts each argument each time, which doubles the cost of a launch."""
+    `RawKernel` would convert every argument each time, which doubles the cost of a launch.
+    """
     import cupy
 
     cupy.cuda.runtime.setDevice(cupy.cuda.runtime.getDevice())  # a new thread has no context yet
-    arrays = [(slot, values[slot].data.ptr - operands[slot].data.ptr) for slot in bound.input_slots]
-    # The bytes of each parameter. An output's value is so far a null pointer.
+    # The bytes of each parameter. An output that is yet to be allocated is a null pointer.
     cells = [np.zeros(1, np.uint64) if devices.is_gpu_array(x) else np.array(x, ndmin=1) for x in values]
     pointers = np.array([cell.ctypes.data for cell in cells], np.uint64)
-    inputs = [(slot, cells[slot].data, offset) for slot, offset in arrays]
-    outputs = [(cells[slot].data, shape, dtype) for slot, shape, dtype in bound.outputs]
+    arrays = [
+        (slot, cells[slot].data, x.data.ptr - operands[slot].data.ptr)
+        for slot, x in enumerate(values)
+        if devices.is_gpu_array(x)
+    ]
+    outputs = [(cells[slot].data, shape, dtype) for slot, shape, dtype in bound.to_allocate]
     numbers = [(slot, cells[slot]) for slot, *_ in bound.numbers if slot < len(operands)]
-    function, start = (
-        cupy.cuda.driver.launchKernel,
-        (bound.compiled.kernel.ptr, *bound.grid, 1, 1, *bound.block, 1, 1, 0),
-    )
-    allocate, stream, parameters = bound.allocate, cupy.cuda.get_current_stream, pointers.ctypes.data
+    head = (kernel.kernel.ptr, *bound.grid, 1, 1, *bound.block, 1, 1, 0) if bound.size else None
+    allocate, stream, launch = cupy.ndarray, cupy.cuda.get_current_stream, cupy.cuda.driver.launchKernel
+    parameters = pointers.ctypes.data
 
-    def launch(given: Sequence[Any], _kept: object = (cells, pointers, bound)) -> list[Array]:
+    def start(given: Sequence[Any], _kept: object = (kernel, cells, pointers)) -> list[Array]:
         results = []
         for word, shape, dtype in outputs:
             results.append(y := allocate(shape, dtype))
             word[0] = y.data.ptr
-        for slot, word, offset in inputs:
+        for slot, word, offset in arrays:
             word[0] = given[slot].data.ptr + offset
         for slot, cell in numbers:
-            cell[0] = given[slot]
-        if recording.local.step is not None:
-            _keep_for_replays([given[slot] for slot, _, _ in inputs])
-        function(*start, stream().ptr, parameters, 0)
+            cell[:] = given[slot]
+        if recording.local.step is not None and (step := recording.capturing()):
+            # Such as a table, which its cache may drop.
+            step.used += [weakref.ref(devices.owner_of(given[slot])) for slot, _, _ in arrays]
+        if head:
+            launch(*head, stream().ptr, parameters, 0)
         return results
 
-    return launch
+    return start
 
 
 def launches(array: Array) -> bool:
@@ -237,19 +232,14 @@ def launches(array: Array) -> bool:
     return not isinstance(array, np.ndarray)
 
 
-def _compile(program: str, expression: str) -> Callable[..., None]:
+def _compile(program: str, expression: str) -> Any:
     import cupy
 
     module = cupy.RawModule(code=program, options=_OPTIONS, name_expressions=[expression])
     try:
-        raw_kernel: Callable[..., None] = module.get_function(expression)
+        return module.get_function(expression)
     except cupy.cuda.compiler.CompileException as error:
         raise CompileError(expression, error.get_message()) from None
-    return raw_kernel
-
-
-def _allocator(like: Array) -> Callable[[Shape, Any], Array]:
-    return devices.xp_of(like).ndarray  # type: ignore[no-any-return]
 
 
 def numbered(source: str) -> str:

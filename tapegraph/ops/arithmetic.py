@@ -1,5 +1,6 @@
 """Broadcasting arithmetic."""
 
+from tapegraph.engine.arguments import keeps_nothing
 from tapegraph.engine.create import as_tensor
 from tapegraph.engine.op import Result, op
 from tapegraph.engine.rules import Rule, conjugated, same
@@ -27,12 +28,14 @@ def _quotient_dtype(dtype: DType) -> DType:
 
 
 @op(higher_order=True)
+@keeps_nothing
 def add(a: Operand, b: Operand) -> Result:
     """`a + b`."""
     return apply("add", a, b), (same, same)
 
 
 @op(higher_order=True)
+@keeps_nothing
 def subtract(a: Operand, b: Operand) -> Result:
     """`a - b`."""
     return apply("subtract", a, b), (same, negative)

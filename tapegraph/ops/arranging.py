@@ -76,7 +76,7 @@ def repeat(x: Operand, repeats: Any, axis: int | None = None) -> Tensor:
 def take(x: Operand, indices: Operand, axis: int | None = None, *, mode: str = "raise") -> Tensor:
     """The elements at `indices` along `axis`, or in the flattened tensor. `mode` may be "wrap" or "clip"."""
     checks.require_choice(mode, "mode", ("raise", "wrap", "clip"))
-    x, axis = _with_axis(as_tensor(x, device_among([x, indices])), axis)
+    x, axis = _with_axis(operands.first_of(x, indices), axis)
     places, n = checks.index_operand(indices, x.device), x.shape[axis]
     if places.dtype == dtypes.bool_ or not places.size:
         places = places.astype(dtypes.int64)
@@ -98,17 +98,18 @@ def _on_host(index: Any) -> Any:
 @named
 def delete(x: Operand, obj: Any, axis: int | None = None) -> Tensor:
     """A copy without the elements at `obj`: an index, several, a slice or a mask."""
-    x, axis = _with_axis(as_tensor(x), axis)
+    x, axis = _with_axis(operands.first_of(x, obj if isinstance(obj, Tensor) else None), axis)
     return x[along(axis, np.delete(np.arange(x.shape[axis]), _on_host(obj)))]
 
 
 @named
 def insert(x: Operand, obj: Any, values: Operand, axis: int | None = None) -> Tensor:
-    """A copy with `values` before the elements at `obj`, in the promoted dtype."""
+    """A copy with `values` before the elements at `obj`, in the dtype that the two promote to."""
     x, values = operands.tensors(x, values)
     (x, axis), places = _with_axis(x, axis), _on_host(obj)
     n = x.shape[axis]
     places = np.arange(n)[places] if isinstance(places, slice) else np.asarray(places)
+    places = np.flatnonzero(places) if places.dtype == bool and places.ndim == 1 else places
     values = expand_dims(values, range(x.ndim - values.ndim))
     if places.ndim == 0:
         values = moveaxis(values, 0, axis)

@@ -3,17 +3,16 @@
 import math
 from typing import Any
 
-from tapegraph.engine.create import as_tensor, device_among
+from tapegraph.engine.create import as_tensor
 from tapegraph.engine.errors import named
 from tapegraph.engine.op import Result, op
 from tapegraph.engine.rules import conjugated
 from tapegraph.engine.tensor import Operand, Tensor
-from tapegraph.kernels import copying, devices, dtypes
-from tapegraph.kernels.elementwise import cast, widen
+from tapegraph.kernels import copying, devices, dtypes, vectors
 from tapegraph.ops import checks, operands
 from tapegraph.ops.arithmetic import sign
 from tapegraph.ops.checks import Axes
-from tapegraph.ops.compare import keep, where
+from tapegraph.ops.compare import isnan, keep, where
 from tapegraph.ops.creation import zeros_like
 from tapegraph.ops.joining import along, concatenate, pad
 from tapegraph.ops.layout import broadcast_to, moveaxis
@@ -26,7 +25,7 @@ def diff(
     x: Operand, n: int = 1, axis: int = -1, prepend: Operand | None = None, append: Operand | None = None
 ) -> Tensor:
     """Each element less the one before it along `axis`, `n` times over, after joining the ends on."""
-    x = as_tensor(x, device_among([x, prepend, append]))
+    x = operands.first_of(x, prepend, append)
     axis = checks.one_axis(axis, x.ndim)
     if checks.count(n, "n", 0) and (prepend is not None or append is not None):
         edge = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
@@ -45,9 +44,12 @@ def gradient(f: Operand, *spacings: Operand, axis: Axes = None, edge_order: int 
     A spacing is a number or the coordinates. For the derivative of a function, see `grad`.
     """
     checks.require_choice(edge_order, "edge_order", (1, 2))
-    f = as_tensor(f, device_among([f, *spacings]))
+    f = operands.first_of(f, *spacings)
     samples, axes = inexact(f), checks.many_axes(axis, f.ndim)
     steps = [operands.beside(samples, each) for each in spacings or [1]]
+    steps = [
+        each if each.dtype in dtypes.INEXACT else each.astype(dtypes.real_of(samples.dtype)) for each in steps
+    ]
     steps *= len(axes) if len(steps) == 1 and steps[0].ndim == 0 else 1
     if len(steps) != len(axes):
         raise TypeError(f"expected one number, or a spacing for each of {len(axes)} axes, got {len(steps)}")
@@ -71,18 +73,28 @@ def _slopes(rows: Tensor, spacing: Tensor, edge_order: int) -> Tensor:
     first, last = chords[..., :1], chords[..., -1:]
     if edge_order == 2:
         first, last = first - steps[0] * bends[..., :1], last + steps[-1] * bends[..., -1:]
-    return concatenate([first, chords[..., :-1] + steps[:-1] * bends, last], -1)
+    inner = (
+        chords[..., :-1] + steps[:-1] * bends
+        if spacing.ndim
+        else (rows[..., 2:] - rows[..., :-2]) / (2 * spacing)
+    )
+    return concatenate([first, inner, last], -1)
 
 
 @named
 def trapezoid(y: Operand, x: Operand | None = None, dx: Operand = 1.0, axis: int = -1) -> Tensor:
     """The integral along `axis` by the trapezoidal rule, for samples at `x`, or `dx` apart."""
-    y = as_tensor(y, device_among([y, x, dx]))
-    rows = moveaxis(inexact(y), axis, -1)
+    y = operands.first_of(y, x, dx)
+    samples, index = inexact(y), checks.one_axis(axis, y.ndim)
     if x is not None:
-        places = operands.beside(rows, x)
-        dx = diff(places if places.ndim == 1 else moveaxis(places, axis, -1))
-    return rounded_as(((rows[..., 1:] + rows[..., :-1]) * dx).sum(-1) / 2, y)
+        places = operands.beside(samples, x)
+        dx = (
+            diff(places).reshape(-1, *[1] * (y.ndim - 1 - index))
+            if places.ndim == 1
+            else diff(places, axis=axis)
+        )
+    pairs = samples[along(index, slice(1, None))] + samples[along(index, slice(-1))]
+    return rounded_as((pairs * dx).sum(axis) / 2, y)
 
 
 @named
@@ -103,7 +115,9 @@ def interp(
     below = (above - 1).clip(0)
     width = knots[above] - knots[below]
     share = where(width == 0, 1, (inside - knots[below]) / where(width == 0, 1, width))
-    y = values[below] + share * (values[above] - values[below])
+    low, high = values[below], values[above]
+    y = low * (1 - share) + high * share
+    y = where(isnan(y) & (share % 1 == 0), where(share == 0, low, high), y)  # a neighbour is not finite
     y = where(at < knots[0], values[0] if left is None else left, y)
     y = where(at > knots[-1], values[-1] if right is None else right, y)
     return rounded_as(y, given[0]) if len({each.dtype for each in given}) == 1 else y
@@ -142,20 +156,22 @@ def convolve(a: Operand, v: Operand, mode: str = "full") -> Tensor:
         raise ValueError(
             f"expected two vectors with elements, got shapes {pair[0].shape} and {pair[1].shape}"
         )
-    short, long = sorted(pair, key=len)
-    reach = len(short) - 1
-    if mode != "valid":
-        long = pad(long, reach if mode == "full" else (reach - reach // 2, reach // 2))
-    return _convolve(long, short)
+    short, long = sorted(map(len, pair))
+    windows = {
+        "full": (0, long + short - 1),
+        "same": ((short - 1) // 2, long),
+        "valid": (short - 1, long - short + 1),
+    }
+    return _convolve(pair[0], pair[1], *windows[mode])
 
 
 @op(higher_order=True)
-def _convolve(long: Tensor, short: Tensor) -> Result:
-    first, second = operands.as_arrays([long, short])
-    y = devices.xp_of(first).convolve(copying.packed(widen(first)), copying.packed(widen(second)), "valid")
-    return Tensor(cast(y, first.dtype)), (
-        lambda gy: convolve(gy, conjugated(short[::-1])),
-        lambda gy: _convolve(conjugated(long[::-1]), gy),
+def _convolve(a: Tensor, v: Tensor, _start: int, _length: int) -> Result:
+    n, m = len(a), len(v)
+    first, second = operands.as_arrays([a, v])
+    return Tensor(vectors.convolve(first, second, _start, _length)), (
+        lambda gy: _convolve(gy, conjugated(v[::-1]), m - 1 - _start, n),
+        lambda gy: _convolve(gy, conjugated(a[::-1]), n - 1 - _start, m),
     )
 
 

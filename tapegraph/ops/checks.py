@@ -1,5 +1,6 @@
 """Checks on axes, shapes and dtypes that many ops share. The op's name is added to their errors."""
 
+import functools
 import operator
 from collections.abc import Collection, Sequence
 from typing import Any, TypeAlias
@@ -36,6 +37,8 @@ def integers(values: Any, what: str) -> Shape:
     """One integer or several, as a tuple."""
     if type(values) is int:
         return (values,)
+    if type(values) is tuple and {int}.issuperset(map(type, values)):
+        return values
     return tuple([integer(value, what) for value in (values if np.iterable(values) else [values])])
 
 
@@ -63,7 +66,12 @@ def many_axes(axis: Axes, ndim: int) -> Shape:
     """Distinct axes, counted from the front. None means all."""
     if axis is None:
         return tuple(range(ndim))
-    axes = tuple([one_axis(each, ndim) for each in integers(axis, "axis")])
+    return _distinct_axes(integers(axis, "axis"), ndim)
+
+
+@functools.lru_cache(maxsize=1024)
+def _distinct_axes(axis: Shape, ndim: int) -> Shape:
+    axes = tuple([one_axis(each, ndim) for each in axis])
     if len(set(axes)) != len(axes):
         raise ValueError(f"expected each axis at most once, got {axis}")
     return axes

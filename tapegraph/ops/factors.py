@@ -10,12 +10,13 @@ from tapegraph.engine.errors import named
 from tapegraph.engine.op import Result, op
 from tapegraph.engine.record import Backward
 from tapegraph.engine.rules import conjugated
-from tapegraph.engine.state import no_grad
+from tapegraph.engine.state import is_tracked, local, no_grad
 from tapegraph.engine.tensor import Operand, Tensor
+from tapegraph.kernels import dtypes
 from tapegraph.kernels import linalg as kernels
 from tapegraph.ops import checks
 from tapegraph.ops.arranging import as_diagonal, diagonal
-from tapegraph.ops.compare import keep
+from tapegraph.ops.compare import keep, where
 from tapegraph.ops.complex_numbers import is_complex
 from tapegraph.ops.creation import eye, zeros_like
 from tapegraph.ops.joining import concatenate
@@ -70,7 +71,7 @@ def _over_gaps(x: Tensor, values: Tensor) -> Tensor:
 def _require_indifferent(dependence: Tensor, gradients: list[Tensor], what: str) -> None:
     """A factorisation makes arbitrary choices, whose derivatives are unknown."""
     with no_grad():
-        scale = max([1, *(abs(each).max().item() for each in gradients if each.size)])
+        scale = max([0, *(abs(each).max().item() for each in gradients if each.size)])
         if (abs(dependence) > _ARBITRARY_TOLERANCE * scale).any():
             raise RuntimeError(f"the result depends on {what}, which is arbitrary and has no derivative")
 
@@ -168,6 +169,39 @@ def _out_of_span(vectors: Tensor, gradient: Tensor, s: Tensor) -> Tensor:
 
 
 @named
+def pinv(a: Operand, rcond: float | None = None) -> Tensor:
+    """The pseudo-inverse, without singular values below `rcond` (1e-15) times the largest.
+
+    The gradient is for changes that keep the rank.
+    """
+    a = as_tensor(a)
+    whole, cut = matrices(a, are_square=False), 1e-15 if rcond is None else float(rcond)
+    if (
+        whole.size
+        and cut > (rounding := max(a.shape[-2:]) * dtypes.epsilon(whole.dtype))
+        and is_tracked(whole)
+    ):
+        values = svd(whole.detach(), compute_uv=False)
+        is_kept = values > cut * values[..., :1]
+        if (~is_kept & (values > rounding * values[..., :1])).any():  # so it is not an exact pseudo-inverse
+            u, s, vh = _svd(whole, False)
+            return rounded_as(adjoint(u * keep(1 / where(is_kept, s, 1), is_kept)[..., None, :] @ vh), a)
+    return rounded_as(_pinv(whole, cut), a)
+
+
+@op(higher_order=True)
+def _pinv(a: Tensor, rcond: float) -> Result:
+    y = Tensor(kernels.call("pinv", a.data, rcond=rcond))
+
+    def backward(gy: Tensor) -> Tensor:
+        back = adjoint(y)
+        left, right = adjoint(gy) @ y @ back, back @ (y @ adjoint(gy))
+        return left - a @ (y @ left) + right - right @ y @ a - back @ gy @ back
+
+    return y, backward
+
+
+@named
 def qr(a: Operand) -> QR:
     """Orthonormal columns Q and an upper triangular R with `Q @ R == a`, in their reduced sizes."""
     a = as_tensor(a)
@@ -202,11 +236,20 @@ def _det(a: Tensor) -> Result:
 
     def backward(gy: Tensor) -> Tensor:
         if (y != 0).all():
-            return (gy * conjugated(y))[..., None, None] * adjoint(inv(a))
+            inverse = inv(a)
+            if not local.state.graphs or _is_well_conditioned(a, inverse):  # the next derivative would cancel
+                return (gy * conjugated(y))[..., None, None] * adjoint(inverse)
         u, s, vh = _svd(a, False)
         return (gy * conjugated(_det(u @ vh)))[..., None, None] * (u * others(s)[..., None, :]) @ vh
 
     return y, backward
+
+
+def _is_well_conditioned(a: Tensor, inverse: Tensor) -> bool:
+    with no_grad():
+        return not a.size or bool(
+            (abs(a).max((-2, -1)) * abs(inverse).max((-2, -1)) < dtypes.epsilon(a.dtype) ** -0.5).all()
+        )
 
 
 @named

@@ -28,6 +28,12 @@ class LinearOp:
     def adjoint(self) -> "LinearOp":
         return LinearOp(self._maps[::-1], self._names[::-1])
 
+    @property
+    def T(self) -> "LinearOp":
+        """The transpose, which for a real map is the adjoint."""
+        forward, adjoint = (lambda x, f=f: f(x.conj()).conj() for f in self._maps[::-1])
+        return LinearOp((forward, adjoint), self._names[::-1])
+
     def __call__(self, x: Operand) -> Any:
         """A raw array gives a raw array."""
         y = self._apply(as_tensor(x), None)

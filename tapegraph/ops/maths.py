@@ -102,13 +102,19 @@ def tan(x: Operand) -> Result:
 @op(higher_order=True)
 def arcsin(x: Operand) -> Result:
     """The inverse sine."""
-    return apply("arcsin", x, integers_as=floating), Rule(lambda gy, x: gy / sqrt((1 - x) * (1 + x)), x)
+    y = apply("arcsin", x, integers_as=floating)
+    if is_complex(y):  # which side of a branch cut x is on shows only in y
+        return y, Rule(lambda gy, y: gy / cos(y), y)
+    return y, Rule(lambda gy, x: gy / sqrt((1 - x) * (1 + x)), x)
 
 
 @op(higher_order=True)
 def arccos(x: Operand) -> Result:
     """The inverse cosine."""
-    return apply("arccos", x, integers_as=floating), Rule(lambda gy, x: -gy / sqrt((1 - x) * (1 + x)), x)
+    y = apply("arccos", x, integers_as=floating)
+    if is_complex(y):
+        return y, Rule(lambda gy, y: -gy / sin(y), y)
+    return y, Rule(lambda gy, x: -gy / sqrt((1 - x) * (1 + x)), x)
 
 
 @op(higher_order=True)
@@ -152,15 +158,19 @@ def _tanh_backward(y: Tensor, gy: Tensor) -> Result:
 @op(higher_order=True)
 def arcsinh(x: Operand) -> Result:
     """The inverse hyperbolic sine."""
-    return apply("arcsinh", x, integers_as=floating), Rule(
-        lambda gy, x: gy / (sqrt(1 + 1j * x) * sqrt(1 - 1j * x) if is_complex(x) else hypot(x, 1)), x
-    )
+    y = apply("arcsinh", x, integers_as=floating)
+    if is_complex(y):
+        return y, Rule(lambda gy, y: gy / cosh(y), y)
+    return y, Rule(lambda gy, x: gy / hypot(x, 1), x)
 
 
 @op(higher_order=True)
 def arccosh(x: Operand) -> Result:
     """The inverse hyperbolic cosine."""
-    return apply("arccosh", x, integers_as=floating), Rule(lambda gy, x: gy / (sqrt(x - 1) * sqrt(x + 1)), x)
+    y = apply("arccosh", x, integers_as=floating)
+    if is_complex(y):
+        return y, Rule(lambda gy, y: gy / sinh(y), y)
+    return y, Rule(lambda gy, x: gy / (sqrt(x - 1) * sqrt(x + 1)), x)
 
 
 @op(higher_order=True)

@@ -51,8 +51,10 @@ def _of_vectors(x: Tensor, order: float, axes: Shape) -> Tensor:
         return abs(x).max(axes) if order > 0 else abs(x).min(axes)
     if order in (0, 1):
         return (abs(x) if order else sign(abs(x))).sum(axes)
-    # Unlike abs(x)**2, these squares have the right second derivative at 0.
-    powers = abs(x) ** order if order != 2 else x.real**2 + x.imag**2 if is_complex(x) else x**2
+    if order == 2:  # unlike abs(x)**2, these have the right second derivative at 0
+        powers = x.real**2 + x.imag**2 if is_complex(x) else x**2
+    else:
+        powers = keep(where(x == 0, 1, abs(x)) ** order, x != 0) if order > 0 else abs(x) ** order
     total = powers.sum(axes)
     safe = where(total == 0, 1, total)
     return keep(sqrt(safe) if order == 2 else safe ** (1 / order), total != 0)

@@ -172,6 +172,15 @@ def beside(x: Tensor, operand: Operand) -> Tensor:
     return tensor(operand, (dtypes.complex_of if holds_complex(operand) else dtypes.real_of)(dtype), x.device)
 
 
+def first_of(x: Operand, *others: Operand | None) -> Tensor:
+    """`x` as a tensor. A list or a number gets the device and precision of a tensor among the others."""
+    device = device_among([x, *others])
+    known = next((each for each in others if isinstance(each, Tensor)), None)
+    if known is None or hasattr(x, "dtype"):
+        return as_tensor(x, device)
+    return beside(known, x)
+
+
 def each_as_tensor(*operands: Operand) -> list[Tensor]:
     """`tensors`, where one complex operand does not make the numbers and lists complex."""
     ready = tensors(*operands)

@@ -59,28 +59,6 @@ def _inv(a: Tensor) -> Result:
 
 
 @named
-def pinv(a: Operand, rcond: float | None = None) -> Tensor:
-    """The pseudo-inverse, without singular values below `rcond` (1e-15) times the largest.
-
-    The gradient is for changes that keep the rank.
-    """
-    a = as_tensor(a)
-    return rounded_as(_pinv(matrices(a, are_square=False), 1e-15 if rcond is None else float(rcond)), a)
-
-
-@op(higher_order=True)
-def _pinv(a: Tensor, rcond: float) -> Result:
-    y = Tensor(kernels.call("pinv", a.data, rcond=rcond))
-
-    def backward(gy: Tensor) -> Tensor:
-        back = adjoint(y)
-        left, right = adjoint(gy) @ y @ back, back @ (y @ adjoint(gy))
-        return left - a @ (y @ left) + right - right @ y @ a - back @ gy @ back
-
-    return y, backward
-
-
-@named
 def matrix_power(a: Operand, n: int) -> Tensor:
     """`a @ a @ ...` with `n` factors, which are inverses if `n` is negative."""
     a, n = as_tensor(a), checks.integer(n, "n")

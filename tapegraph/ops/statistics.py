@@ -28,7 +28,7 @@ def average(
     x: Operand, axis: Axes = None, weights: Operand | None = None, *, keepdims: bool = False
 ) -> Tensor:
     """The mean, with `weights` of the shape of `x`, or of its lengths along `axis`."""
-    x = as_tensor(x, device_among([x, weights]))
+    x = operands.first_of(x, weights)
     if weights is None:
         return x.mean(axis, keepdims=keepdims)
     values, axes = inexact(x), checks.many_axes(axis, x.ndim)
@@ -82,7 +82,10 @@ def corrcoef(x: Operand, y: Operand | None = None, rowvar: bool = True) -> Tenso
     given = operands.tensors(x) if y is None else operands.tensors(x, y)
     covariances = _covariances(given, rowvar, 1)
     deviations = sqrt(diagonal(covariances).real)
-    return rounded_as((covariances / deviations[:, None] / deviations).squeeze(), given[0])
+    ratios = covariances / deviations[:, None] / deviations
+    if ratios.dtype.kind != "c":  # rounding must not take them past 1, nor change their gradient
+        ratios = ratios + (ratios.clip(-1, 1) - ratios).detach()
+    return rounded_as(ratios.squeeze(), given[0])
 
 
 def _covariances(given: list[Tensor], rowvar: bool, ddof: int) -> Tensor:
@@ -98,7 +101,9 @@ def bincount(x: Operand, weights: Operand | None = None, minlength: int = 0) -> 
     """How often each integer from 0 up is in the vector `x`, or the sum of the `weights` at those places."""
     device = devices.resolve(device_among([x, weights]))
     bins = as_tensor(x, device)
-    shares = zeros(bins.shape, dtypes.int64, device) + 1 if weights is None else as_tensor(weights, device)
+    shares = (
+        zeros(bins.shape, dtypes.int64, device) + 1 if weights is None else operands.beside(bins, weights)
+    )
     if bins.ndim != 1 or shares.shape != bins.shape:
         raise ValueError(
             f"expected a vector, and a weight for each element, got {bins.shape} and {shares.shape}"

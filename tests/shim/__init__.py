@@ -1,4 +1,4 @@
-"""Runs CUDA sources on the host. It replaces only the compiler, so the real launch code does the rest."""
+"""Runs CUDA sources on the host. It replaces only the compiler and the driver, so our code does the rest."""
 
 import ctypes
 import functools
@@ -10,7 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
-from tapegraph.kernels import launcher
+from tapegraph.kernels import copying, launcher
+from tapegraph.kernels.common import address
 
 HEADER = Path(__file__).with_name("cuda_shim.h")
 POISON = 0xFF  # NaN as a float, and -1 or the largest value as an integer
@@ -37,7 +38,30 @@ def install(monkeypatch, folder, on_compile):
 
     monkeypatch.setattr(launcher, "launches", lambda array: True)
     monkeypatch.setattr(launcher, "_compile", compile_for_host)
-    monkeypatch.setattr(launcher, "_allocator", lambda like: _poisoned)
+    monkeypatch.setattr(launcher, "_by_the_driver", _starter)
+
+
+def _starter(kernel, bound, values, operands):
+    spans = {
+        slot: ((address(x) - address(values[slot])) // x.itemsize, values[slot].size)
+        for slot, x in enumerate(operands)
+        if isinstance(x, np.ndarray) and x is not values[slot]
+    }
+    rest = values[len(operands) :]
+    numbers = {slot: np.asarray(values[slot]).dtype for slot, *_ in bound.numbers if slot < len(operands)}
+
+    def start(given):
+        arguments = [copying.memory_of(x, *spans[i]) if i in spans else x for i, x in enumerate(given)] + rest
+        for slot, dtype in numbers.items():
+            if dtype.kind != "V":
+                arguments[slot] = dtype.type(arguments[slot])
+        for slot, shape, dtype in bound.to_allocate:
+            arguments[slot] = _poisoned(shape, dtype)
+        if bound.size:
+            kernel(bound.grid, bound.block, arguments)
+        return [arguments[slot] for slot, _, _ in bound.to_allocate]
+
+    return start
 
 
 def _poisoned(shape, dtype):
