@@ -184,11 +184,14 @@ def _tolerance(given: float | None, *tensors: Tensor) -> float:
 def check_kernel(kernel: Kernel, *args: Any, tolerance: float | None = None, **options: Any) -> None:
     """Raise AssertionError if the CUDA of `kernel` and its twin disagree on these arguments. It needs a GPU.
 
-    So is each gradient function, with its own twin or else the twin's derivative. `tolerance` is relative to
-    the largest element, and by default the square root of the dtype's precision. `options` go to the kernel.
+    Each gradient function is compared too, with its own twin or else the twin's derivative. `tolerance` is
+    relative to the largest element, and by default the square root of the dtype's precision. `options` go to
+    the kernel.
     """
     if not isinstance(kernel, Kernel) or kernel.name not in kernel._twins:
         raise TypeError("check_kernel: expected a tg.Kernel that has a twin")
+    if not launcher.launches(np.empty(0)) and (problem := devices.gpu_problem()):
+        raise RuntimeError(f"check_kernel: running the CUDA needs a GPU, but {problem}")
     device = devices.CPU if launcher.launches(np.empty(0)) else devices.resolve("cuda")
     rng = np.random.default_rng(0)
     with no_grad():
@@ -197,7 +200,7 @@ def check_kernel(kernel: Kernel, *args: Any, tolerance: float | None = None, **o
             for each in (devices.CPU, device)
         )
         results = _as_list(kernel(*there, **options))
-        expected = kernel._run_twin(kernel._forward, raw(on_host), options)
+        expected = kernel._run_twin(kernel._forward, raw(on_host), options, results[0].shape)
         values = dict(zip(kernel._results + kernel._inputs, expected + on_host, strict=True))
         for name, y, wanted in zip(kernel._results, results, expected, strict=True):
             _compare(f"`{name}` of {kernel.name}", y, as_tensor(wanted, devices.CPU), tolerance)

@@ -88,11 +88,11 @@ def test_other_shapes_and_types_in_a_linear_op(backend):
         source.partition("T rows")[0], twin=lambda t, place: np.where(place < 2, t[place % 2], 0)
     )
     assert pick(tg.tensor([5.0, 7.0]), np.array([[1, 9, 0]])).tolist() == [[7, 0, 5]]
-    power = tg.Kernel(source, twin=lambda z, size: size * abs(z) ** 2)
+    power = tg.Kernel(source, "power", twin=lambda z, size: size * abs(z) ** 2)
     assert power(tg.tensor([3 + 4j]), 2).tolist() == [50]
     source = source.partition("float power")[0]
     rows = tg.Kernel(source, "rows", twin=lambda x: x.sum(1))
-    copies = tg.Kernel(source, twin=lambda y: np.repeat(y[:, None], 3, 1))
+    copies = tg.Kernel(source, "copies", twin=lambda y, shape: np.repeat(y[:, None], shape[1], 1))
     op = tg.linear_op(lambda x: rows(x, shape=2), lambda y: copies(y, shape=(2, 3)))
     check_adjoint(op, op.adjoint, tg.zeros((2, 3)))
     gradcheck(lambda x: op(x) ** 3, tg.randn(2, 3), order=2)
@@ -158,7 +158,7 @@ def test_under_capture(soft, drift, device):
         (lambda soft, drift, x: soft(x, 1, out=x), TypeError, "raw arrays"),
         (lambda soft, drift, x: drift(x[0], 1), TypeError, r"2 axes for `u`, got shape \(3,\)"),
         (lambda soft, drift, x: drift(x, 1, shape=6), ValueError, "2 axes"),
-        (lambda soft, drift, x: drift(x, x > 0), TypeError, "float32 for `float\\* rate`, got bool"),
+        (lambda soft, drift, x: drift(x, x > 0), TypeError, "float32 for `rate`.*got bool"),
     ],
 )
 def test_a_bad_call_is_refused_before_any_launch(call, error, words, soft, drift, backend):
@@ -170,6 +170,10 @@ def test_a_bad_call_is_refused_before_any_launch(call, error, words, soft, drift
     "source, words",
     [
         ("T f(T* x) { return 0; }", r"T\* x"),
+        ("T f(T x) { return x * x; } T f_grad(T x) { return 2 * f(x) / x; }", "called f_grad_x"),
+        ("T f(T x) { return x * x; } T slope(T x) { return 2 * x; }", "one of"),
+        ("T f(T x) { return x * x; } T f_grad_x(T x) { return 2 * x; }", "under a new name"),
+        ("T f(T x) { if (x) { return x; }", "braces"),
         ("void f(T x) { }", "returns `void`"),
         ("T f(T x) { return x; } T f_grad_y(T g) { return g; }", "got `y`"),
         ("T f(T x) { return x; } T f_grad_x(T x, T g) { return g; }", "incoming gradient first"),
@@ -216,6 +220,15 @@ def test_a_compile_error_names_the_users_line(compiler):
         broken(tg.ones(2))
     with pytest.raises(RuntimeError, match=r"kernel.cu\(2\).*missing"):
         tg.Kernel("\n".join(["T f(T x) {", "return missing; }"]))(tg.ones(2).data)
+
+
+@pytest.mark.parametrize(
+    "source, words",
+    [("T f(T x) { x * M_PI; }", "missing return"), ("T f(tg::Array<T, 1> u) { return u(0.5); }", "integers")],
+)
+def test_what_c_would_let_pass_is_a_compile_error(source, words, compiler):
+    with pytest.raises(RuntimeError, match=words):
+        tg.Kernel(source)(tg.ones(2))
 
 
 def test_check_kernel(soft, drift, compiled):

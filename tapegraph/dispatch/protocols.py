@@ -74,7 +74,7 @@ def _made_like(like: Tensor, function: Any, args: tuple[Any, ...], kwargs: dict[
     if (
         isinstance(values, Tensor)
         and kwargs.get("order") in (None, "C", "K")
-        and kwargs.keys() <= {"dtype", "order"}
+        and kwargs.keys() <= {"dtype", "order", "device"}
     ):
         dtype = values.dtype if kwargs.get("dtype") is None else kwargs["dtype"]
         if function is np.full and len(args) == 2:

@@ -59,8 +59,10 @@ class Binding:
         first = next(iter(arrays))
         shapes = [each.shape for each in outs] or _output_shapes(declared, shape, arrays[first].shape)
         self.size = math.prod(shapes[0]) if size is None else operator.index(size)
-        if self.size < 0 or not 1 <= block <= _MAX_BLOCK:
-            raise ValueError(f"expected size >= 0 and block in 1..{_MAX_BLOCK}, got {self.size} and {block}")
+        if self.size < 0 or block not in range(1, _MAX_BLOCK + 1):
+            raise ValueError(
+                f"expected size >= 0 and one number for block in 1..{_MAX_BLOCK}, got {self.size} and {block}"
+            )
         self.grid, self.block = (min(-(-self.size // block), _MAX_BLOCKS),), (block,)
 
         largest = max(self.size, *map(math.prod, shapes), *(array.size for array in arrays.values()))
@@ -107,7 +109,8 @@ class Binding:
 def _pair(parameters: Sequence[Parameter], given: Sequence[Any], what: str) -> list[tuple[Parameter, Any]]:
     if len(given) != len(parameters):
         names = ", ".join(p.name for p in parameters)
-        raise TypeError(f"expected {len(parameters)} {what} ({names}), got {len(given)}")
+        cure = "; only `const` pointers are inputs" * (what == "arguments" and len(given) > len(parameters))
+        raise TypeError(f"expected {len(parameters)} {what} ({names}), got {len(given)}{cure}")
     return list(zip(parameters, given, strict=True))
 
 
@@ -166,7 +169,9 @@ def _dtype_of(parameter: Parameter, bound: dict[str, Any]) -> DType | None:
     name = parameter.type.removeprefix("tg::Acc<").removesuffix(">")
     dtype: DType | None = bound[name] if name in bound else C_TYPES.get(name)
     if dtype is None and parameter.is_array:
-        raise TypeError(f"expected a template type or one of {list(C_TYPES)} for `{parameter.name}`")
+        raise TypeError(
+            f"expected a type such as `float` for {parameter}, or `template <typename {name}>` before"
+        )
     return dtype if dtype is None or name == parameter.type else dtypes.accumulator(dtype)
 
 

@@ -38,6 +38,10 @@ def heads(source: str) -> list[re.Match[str]]:
         depth -= character == "}"
         outline.append(character if depth == 0 else " ")
         depth += character == "{"
+    if depth:
+        raise ValueError(
+            f"Kernel: expected braces that pair up, got {abs(depth)} too many `{'{' if depth > 0 else '}'}`"
+        )
     return list(_HEAD.finditer("".join(outline)))
 
 
@@ -97,16 +101,26 @@ class ElementFunction:
         y = self._kernels[key](*given, *lengths, shape=shape)
         return cast(y, dtype) if self._result == "T" else y
 
+    def _on_host(self, shape: Shape, flat: Sequence[Any]) -> Any:
+        assert self._twin is not None
+        args = flat[: len(self.inputs)]
+        return self._twin(*args, **launcher.shape_for(self._twin, args, shape))
+
     def _checked(self, args: Sequence[Any], shape: Any) -> tuple[DType, Shape]:
         """What `T` stands for, and the result's shape. The launcher checks the rest."""
         if len(args) != len(self.inputs):
             names = ", ".join(p.name for p in self.inputs)
-            raise TypeError(f"expected {len(self.inputs)} arguments ({names}), got {len(args)}")
+            cure = f"; a position is a `{_POSITION}`" * any(p.type == "int" for p in self.inputs[len(args) :])
+            raise TypeError(f"expected {len(self.inputs)} arguments ({names}), got {len(args)}{cure}")
         arrays = {p: x for p, x in zip(self.inputs, args, strict=True) if devices.is_array(x)}
         for p, x in zip(self.inputs, args, strict=True):
             if p.axes and (p not in arrays or x.ndim != p.axes):
                 got = f"shape {x.shape}" if p in arrays else type(x).__name__
                 raise TypeError(f"expected an array with {p.axes} axes for `{p.name}`, got {got}")
+            if p in arrays and p.type != "T" and x.dtype != C_TYPES[p.type]:
+                raise TypeError(
+                    f"expected {C_TYPES[p.type]} for `{p.name}`, which is `{p.type}`, got {x.dtype}"
+                )
         if not arrays:
             raise TypeError("expected an array or a tensor among the arguments")
         kinds = {dtypes.resolve(x.dtype) for p, x in arrays.items() if p.type == "T"} or {dtypes.float32}
@@ -123,7 +137,7 @@ class ElementFunction:
             raise ValueError(f"expected shapes that broadcast to the result's, {shape}, got {elements}")
         if positions and positions != len(shape):
             raise ValueError(
-                f"expected a result with {positions} axes, one for each `{_POSITION}`, got {shape}"
+                f"expected {positions} axes in the result, one for each position, got {shape}; pass shape="
             )
         return kinds.pop(), shape
 
@@ -153,7 +167,8 @@ class ElementFunction:
             f"tg_y[tg_i] = ::{self.name}({', '.join(map(passed.__getitem__, self._parameters))});",
             "}}",
         ]
-        twin, count = self._twin, len(self.inputs)
-        kernel = launcher.Kernel("\n".join(source), twin=twin and (lambda *args: twin(*args[:count])))
+        kernel = launcher.Kernel(
+            "\n".join(source), twin=self._twin and (lambda *flat, shape: self._on_host(shape, flat))
+        )
         kernel.name = self.name
         return kernel

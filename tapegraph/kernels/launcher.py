@@ -92,7 +92,11 @@ class Kernel:
         except (TypeError, ValueError) as error:
             raise type(error)(f"kernel {self.name}: {error}") from None
         like = given[bound.first_array]
-        if bound.size and not launches(like):
+        if not bound.size:
+            with devices.use(bound.device):
+                for slot, lengths, dtype in bound.to_allocate:
+                    values[slot] = devices.xp_of(like).empty(lengths, dtype)
+        elif not launches(like):
             self._run_twin(args, bound, values)
         elif devices.is_current(bound.device):
             self._pack_and_launch(bound, values)
@@ -155,7 +159,7 @@ class Kernel:
             raise RuntimeError(
                 f"kernel {self.name}: got NumPy arrays but has no twin; pass twin= to Kernel, or use a GPU"
             )
-        results = self._twin(*args, **bound.constants)
+        results = self._twin(*args, **bound.constants, **shape_for(self._twin, args, bound.outputs[0][1]))
         results = [np.asarray(each) for each in (results if isinstance(results, tuple) else [results])]
         expected, got = [shape for _, shape, _ in bound.outputs], [each.shape for each in results]
         if got != expected:
@@ -169,10 +173,10 @@ class Kernel:
 
     def _starter(self, bound: Binding, values: list[Any], operands: Sequence[Any]) -> Start:
         """For calls like the one with these values. See `_by_the_driver`."""
-        if bound.size and bound.instance not in self._compiled:
+        if bound.instance not in self._compiled:
             program = _PRELUDE.read_text(encoding="utf-8") + self._source
             self._compiled[bound.instance] = _compile(program, bound.instance[1])
-        return _by_the_driver(self._compiled.get(bound.instance), bound, values, operands)
+        return _by_the_driver(self._compiled[bound.instance], bound, values, operands)
 
     def _pack_and_launch(self, bound: Binding, values: list[Any]) -> None:
         for slot in bound.input_slots:
@@ -204,7 +208,7 @@ def _by_the_driver(kernel: Any, bound: Binding, values: list[Any], operands: Seq
     ]
     outputs = [(cells[slot].data, shape, dtype) for slot, shape, dtype in bound.to_allocate]
     numbers = [(slot, cells[slot]) for slot, *_ in bound.numbers if slot < len(operands)]
-    head = (kernel.kernel.ptr, *bound.grid, 1, 1, *bound.block, 1, 1, 0) if bound.size else None
+    head = (kernel.kernel.ptr, *bound.grid, 1, 1, *bound.block, 1, 1, 0)
     allocate, stream, launch = cupy.ndarray, cupy.cuda.get_current_stream, cupy.cuda.driver.launchKernel
     parameters = pointers.ctypes.data
 
@@ -220,11 +224,21 @@ def _by_the_driver(kernel: Any, bound: Binding, values: list[Any], operands: Seq
         if recording.local.step is not None and (step := recording.capturing()):
             # Such as a table, which its cache may drop.
             step.used += [weakref.ref(devices.owner_of(given[slot])) for slot, _, _ in arrays]
-        if head:
-            launch(*head, stream().ptr, parameters, 0)
+        launch(*head, stream().ptr, parameters, 0)
         return results
 
     return start
+
+
+def shape_for(twin: Callable[..., Any], args: Sequence[Any], shape: Shape) -> dict[str, Shape]:
+    """The keyword that tells a twin the result's shape, if it asks for that."""
+    code = getattr(twin, "__code__", None)
+    names = (
+        code.co_varnames[min(len(args), code.co_argcount) : code.co_argcount + code.co_kwonlyargcount]
+        if code
+        else ()
+    )
+    return {"shape": shape} if "shape" in names else {}
 
 
 def launches(array: Array) -> bool:

@@ -16,6 +16,7 @@ from tapegraph.engine.state import is_tracked
 from tapegraph.engine.tensor import Tensor
 from tapegraph.engine.transforms import vjp
 from tapegraph.kernels import devices, element_functions, launcher, signature
+from tapegraph.kernels.devices import Shape
 from tapegraph.kernels.element_functions import ElementFunction
 from tapegraph.ops.creation import zeros
 from tapegraph.ops.dimensions import recorded_as
@@ -55,9 +56,7 @@ class Kernel:
         text = launcher.numbered(source) if isinstance(source, str) else launcher.read(Path(source))
         is_global = bool(names := signature.names(text))
         names = names or [head["name"] for head in element_functions.heads(text)]
-        self.name = self.__name__ = _chosen(
-            name, [each for each in names if _GRADIENT not in each], is_global
-        )
+        self.name = self.__name__ = _chosen(name, [each for each in names if _GRADIENT not in each], text)
         self._origin = _find(source) if isinstance(source, str) else None
         self._twins = dict(twin) if isinstance(twin, Mapping) else {} if twin is None else {self.name: twin}
         if strays := [key for key, each in self._twins.items() if key not in names or not callable(each)]:
@@ -75,10 +74,13 @@ class Kernel:
         self._gradients = {each.removeprefix(prefix): make(each) for each in names if each.startswith(prefix)}
         for parameter, gradient in self._gradients.items():
             known = self._inputs + self._results
-            if unknown := [each for each in (parameter, *self._used_by(gradient)) if each not in known]:
+            unknown = [each for each in (parameter, *self._used_by(gradient)) if each not in known]
+            if unknown := unknown + [
+                p.name for p in gradient.inputs[: len(self._results)] if p.name in known
+            ]:
                 raise ValueError(
-                    f"Kernel: expected {gradient.name} to take the incoming gradient first, and to name only "
-                    f"{', '.join(known)}; got `{unknown[0]}`"
+                    f"Kernel: expected {gradient.name} to take the incoming gradient first, under a new "
+                    f"name, and then only {', '.join(known)}; got `{unknown[0]}`"
                 )
 
     def __call__(self, *args: Any, **options: Any) -> Any:
@@ -97,6 +99,12 @@ class Kernel:
     def _used_by(self, gradient: _Launcher) -> list[str]:
         return [p.name for p in gradient.inputs[len(self._results) :]]
 
+    def _shape_of_gradient(self, name: str, values: dict[str, Any], result: Tensor) -> Shape:
+        """That of an element is summed later, if it was broadcast."""
+        declared = self._forward.inputs[self._inputs.index(name)]
+        is_element = isinstance(declared, element_functions.Input) and not declared.axes
+        return result.shape if is_element else values[name].shape
+
     def _launch(self, function: _Launcher, args: Sequence[Any], options: dict[str, Any]) -> Any:
         if isinstance(function, ElementFunction) and (unknown := options.keys() - {"shape"}):
             raise TypeError(f"kernel {self.name}: expected no keyword but `shape`, got `{unknown.pop()}`")
@@ -111,10 +119,13 @@ class Kernel:
         filename, first = self._origin
         return users_code.place(filename, first + int(next(filter(None, match.groups()))) - 1)
 
-    def _run_twin(self, function: _Launcher, args: Sequence[Any], options: dict[str, Any]) -> list[Any]:
+    def _run_twin(
+        self, function: _Launcher, args: Sequence[Any], options: dict[str, Any], shape: Shape
+    ) -> list[Any]:
         """On arrays or tensors, without the launcher's checks."""
         constants = {k: v for k, v in options.items() if k in function.template and isinstance(v, int)}
-        results = self._twins[function.name](*args, **constants)
+        twin = self._twins[function.name]
+        results = twin(*args, **constants, **launcher.shape_for(twin, args, shape))
         return list(results) if isinstance(results, tuple) else [results]
 
     def _twins_gradient(
@@ -123,13 +134,20 @@ class Kernel:
         """For the input `name`, on the CPU."""
         if (gradient := self._gradients[name]).name in self._twins:
             given = raw([*incoming, *map(values.__getitem__, self._used_by(gradient))])
-            return as_tensor(self._run_twin(gradient, given, options)[0], devices.CPU)
+            return as_tensor(
+                self._run_twin(gradient, given, options, self._shape_of_gradient(name, values, incoming[0]))[
+                    0
+                ],
+                devices.CPU,
+            )
 
         def twin(x: Tensor) -> list[Tensor]:
             given = [x if each == name else values[each] for each in self._inputs]
             return [
                 narrow(broadcast_to(as_tensor(y, x.device), gy.shape), gy.dtype)
-                for y, gy in zip(self._run_twin(self._forward, given, options), incoming, strict=True)
+                for y, gy in zip(
+                    self._run_twin(self._forward, given, options, incoming[0].shape), incoming, strict=True
+                )
             ]
 
         try:
@@ -145,16 +163,22 @@ class Kernel:
         return f"<Kernel {self.name}({', '.join(self._inputs)})>"
 
 
-def _chosen(name: Any, names: list[str], is_global: bool) -> str:
+def _chosen(name: Any, names: list[str], source: str) -> str:
     if not names:
         raise ValueError(
             "Kernel: expected a function such as `T f(T x) { ... }`, or a `__global__ void` one, found none. "
             "A string is taken as source; give a file as a pathlib.Path"
         )
-    if name is None and (len(names) == 1 or not is_global):
-        return names[-1]  # C++ has the helpers first
+    *helpers, last = names  # C++ has them in this order
+    words = re.findall(r"\w+", signature.without_comments(source))
+    if name is None and all(words.count(each) > 1 and f"_{each}_" not in f"_{last}_" for each in helpers):
+        return last
     if name not in names:
-        cure = "; give a function as twin=" * callable(name)
+        cure = (
+            "; give a function as twin="
+            if callable(name)
+            else f". A gradient is called {names[0]}{_GRADIENT}x"
+        )
         raise ValueError(f"Kernel: expected `name` to be one of {names}, got {name!r}" + cure)
     return str(name)
 
@@ -200,9 +224,8 @@ def _backward(call: _Call, place: int, values: dict[str, Any], results: list[Ten
     kernel, name = call.kernel, call.kernel._inputs[place]
     if (function := kernel._gradients.get(name)) is None:
         return functools.partial(_refuse, kernel.name, name)
-    is_element = isinstance(kernel._forward, ElementFunction) and not kernel._forward.inputs[place].axes
     shape, like = (
-        (results[0] if is_element else values[name]).shape,
+        kernel._shape_of_gradient(name, values, results[0]),
         [(y.shape, y.dtype, y.device) for y in results],
     )
     is_direct = launcher.launches(results[0].data) or function.name in kernel._twins

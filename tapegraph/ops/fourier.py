@@ -29,9 +29,15 @@ _POWERS = {None: 0, "backward": 0, "ortho": 0.5, "forward": 1}  # of the length 
 
 
 @op(higher_order=True)
-def _fft(x: Tensor, axes: Shape, inverse: bool = False, _power: float = 0) -> Result:
-    y = kernels.transform(cast(x.data, dtypes.complex_of(x.dtype)), axes, inverse, _power)
-    return Tensor(y), lambda gy: _fft(gy, axes, not inverse, _power)
+def _fft(x: Tensor, axes: Shape, _power: float) -> Result:
+    y = kernels.transform(cast(x.data, dtypes.complex_of(x.dtype)), axes, False, _power)
+    return Tensor(y), lambda gy: _ifft(gy, axes, _power)
+
+
+@op(higher_order=True)
+def _ifft(x: Tensor, axes: Shape, _power: float) -> Result:
+    y = kernels.transform(cast(x.data, dtypes.complex_of(x.dtype)), axes, True, _power)
+    return Tensor(y), lambda gy: _fft(gy, axes, _power)
 
 
 @op(higher_order=True)
@@ -89,7 +95,9 @@ def _fitted(x: Tensor, lengths: dict[int, int]) -> Tensor:
 def _complex(x: Operand, s: Lengths, axes: Axes, norm: str | None, is_inverse: bool) -> Tensor:
     x = inexact(x)
     lengths = _extent(x, s, axes)
-    return _fft(x if s is None else _fitted(x, lengths), tuple(lengths), is_inverse, _power(norm, is_inverse))
+    return (_ifft if is_inverse else _fft)(
+        x if s is None else _fitted(x, lengths), tuple(lengths), _power(norm, is_inverse)
+    )
 
 
 def _to_half(x: Operand, s: Lengths, axes: Axes, power: float) -> Tensor:
@@ -97,14 +105,14 @@ def _to_half(x: Operand, s: Lengths, axes: Axes, power: float) -> Tensor:
     checks.require_real(x)
     *others, last = lengths = _extent(x, s, axes)
     y = _rfft(_fitted(x, lengths), last, power)
-    return _fft(y, tuple(others), False, power) if others else y
+    return _fft(y, tuple(others), power) if others else y
 
 
 def _from_half(z: Operand, s: Lengths, axes: Axes, power: float) -> Tensor:
     z = inexact(z)
     *others, last = lengths = _extent(z, s, axes, is_half=True)
     z = _fitted(z, lengths | {last: lengths[last] // 2 + 1})
-    return _irfft(_fft(z, tuple(others), True, power) if others else z, last, lengths[last], power)
+    return _irfft(_ifft(z, tuple(others), power) if others else z, last, lengths[last], power)
 
 
 def _one(n: int | None) -> Lengths:

@@ -73,7 +73,7 @@ def linear_op(forward: Any, adjoint: Map | None = None, *, name: str | None = No
     else:
         raise TypeError(
             "linear_op: expected a function and its adjoint, a sparse matrix or a LinearOperator, "
-            f"got {type(forward).__name__} and {type(adjoint).__name__}"
+            f"got {type(forward).__name__} and {type(adjoint).__name__}. A dense matrix needs only @"
         )
     name = name or ("linear_op" if own.startswith("<") else own)
     return LinearOp(maps, (name, f"{name}_adjoint"))
@@ -122,14 +122,14 @@ def _product(multiply: Map, columns: int, x: Array) -> Array:
 def _of_operator(operator: Any) -> tuple[Map, Map]:
     """SciPy's work on the host, so a GPU tensor goes there and back."""
 
-    def side(own: Any) -> Map:
+    def side(own: Any, of_vector: Map) -> Map:
         def multiply(x: Array) -> Any:
             x = x if _is_cupys(operator) else devices.to_host(x)
-            return own.matvec(x) if x.ndim == 1 else own.matmat(x)
+            return of_vector(x) if x.ndim == 1 else own.matmat(x)
 
         return functools.partial(_product, _isolated(multiply), own.shape[1])
 
-    return side(operator), side(operator.H)
+    return side(operator, operator.matvec), side(operator.H, operator.rmatvec)
 
 
 def _of_sparse(matrix: Any) -> tuple[Map, Map]:

@@ -57,8 +57,7 @@ def _starter(kernel, bound, values, operands):
                 arguments[slot] = dtype.type(arguments[slot])
         for slot, shape, dtype in bound.to_allocate:
             arguments[slot] = _poisoned(shape, dtype)
-        if bound.size:
-            kernel(bound.grid, bound.block, arguments)
+        kernel(bound.grid, bound.block, arguments)
         return [arguments[slot] for slot, _, _ in bound.to_allocate]
 
     return start
