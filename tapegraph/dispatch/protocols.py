@@ -22,6 +22,7 @@ from tapegraph.ops.joining import stack
 
 _NOT_GIVEN = inspect.signature(np.sum).parameters["keepdims"].default
 _USUAL = {"out": None, "dtype": None, "where": True, "casting": "same_kind", "order": "K", "subok": True}
+_LISTS = {list, tuple}
 _RENAMED = {"a_min": "min", "a_max": "max", "newshape": "shape"}
 _OWN_LIMIT = "tg.linear_op or @tg.op can give it one, or pass x.detach() for the values alone"
 _FOR_OUT = "Assign the result instead: total = total + x, not total += x, if total is a NumPy array"
@@ -34,7 +35,7 @@ class _NotHonoured(Exception):
 def call_ufunc(ufunc: np.ufunc, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     ours = table.for_ufunc(ufunc, method)
     if ours is not None and not kwargs:
-        return ours(*map(_stacked, args))
+        return ours(*args) if _LISTS.isdisjoint(map(type, args)) else ours(*map(_stacked, args))
     name = table.name_of(ufunc) + ("" if method == "__call__" else f".{method}")
     if method == "at" and isinstance(args[0], Tensor):  # which some NumPy releases do to a read-only array
         raise TypeError(f"{name} cannot write into a tensor. Use x = x.at[index].add(values)")
@@ -63,7 +64,7 @@ def call_function(like: Any, function: Any, args: tuple[Any, ...], kwargs: dict[
         return _on_values(plain, table.name_of(function), args, kwargs, keyword)
     if function in table.JOINING and isinstance(leading[0], list | tuple):
         leading[0] = list(map(_stacked, leading[0]))
-    elif function not in table.NESTED:
+    elif function not in table.NESTED and not _LISTS.isdisjoint(map(type, leading)):
         leading = list(map(_stacked, leading))
     return ours(*leading, **options)
 
@@ -86,7 +87,7 @@ def _made_like(like: Tensor, function: Any, args: tuple[Any, ...], kwargs: dict[
 
 def _stacked(nested: Any) -> Any:
     """Lists that hold tensors, as one tensor. Those of integers stay, since they may be shapes."""
-    if type(nested) in (list, tuple) and any(
+    if type(nested) in _LISTS and any(
         isinstance(x, Tensor) and x.dtype in INEXACT for x in leaves_of(nested)
     ):
         return stack(list(map(_stacked, nested)))

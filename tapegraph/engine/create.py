@@ -8,7 +8,7 @@ import numpy as np
 from tapegraph.engine.errors import named
 from tapegraph.engine.state import local
 from tapegraph.engine.tensor import Operand, Tensor
-from tapegraph.kernels import copying, devices, dlpack, dtypes, recording, symbols
+from tapegraph.kernels import devices, dlpack, dtypes, fused, recording, symbols
 from tapegraph.kernels.devices import CPU, Array
 from tapegraph.kernels.dtypes import DTypeLike
 
@@ -88,7 +88,7 @@ def as_tensor(value: Operand, device: str | None = None) -> Tensor:
     if isinstance(value, Tensor):
         x = value
     elif type(value) is devices.gpu_array and recording.local.step is None:
-        x = Tensor(copying.copy(_native(value)) if local.state.graphs else _native(value))
+        x = Tensor(fused.copy(_native(value)) if local.state.graphs else _native(value))
     elif not devices.is_array(value):
         return tensor(value, device=CPU if device is None and isinstance(value, np.generic) else device)
     elif device not in (None, CPU) and isinstance(value, np.ndarray):

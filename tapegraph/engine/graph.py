@@ -20,7 +20,7 @@ from tapegraph.engine.record import Record
 from tapegraph.engine.state import alive, local, recording_on
 from tapegraph.engine.tensor import EDITED, LEAF, Operand, Tensor
 from tapegraph.engine.watch import CHECK_NAN, PROFILE, backward_watch
-from tapegraph.kernels import copying, dtypes, recording
+from tapegraph.kernels import dtypes, fused, recording
 from tapegraph.kernels.devices import CPU, Array
 
 Colouring: TypeAlias = Literal["time", "memory", "gradient"]
@@ -93,8 +93,8 @@ class Graph:
                 leaf = self._leaves[key]()
                 if leaf is None or leaf._kind != LEAF:
                     continue
-                if gradient.dtype != leaf.dtype or gradient.device != leaf.device:  # it was moved since
-                    gradient = gradient.to(leaf.device).astype(leaf.dtype, copy=False)
+                if gradient._array.dtype != leaf._array.dtype or gradient._device != leaf._device:
+                    gradient = gradient.to(leaf.device).astype(leaf.dtype, copy=False)  # it was moved since
                 if (earlier := leaf.grad) is not None:
                     totals.append((leaf, earlier + gradient))
                     if watch is not None:
@@ -284,7 +284,7 @@ def seed_for(y: Tensor, grad: Operand | None, method: str) -> Tensor:
                 f"{method}: expected a real loss, got {y.dtype}. Take abs or real, or pass grad="
             )
         is_plain = y._array.shape == () and recording.local.step is None
-        ones = Tensor(copying.copy(_one(y._array.dtype, y._device))) if is_plain else tg.ones_like(y)
+        ones = Tensor(fused.copy(_one(y._array.dtype, y._device))) if is_plain else tg.ones_like(y)
         ones._name = Origin("gradient seed")
         return ones
     seed = as_tensor(grad if hasattr(grad, "dtype") else tg.tensor(grad, y.dtype, y.device), y.device)

@@ -17,7 +17,7 @@ from tapegraph.engine.state import is_tracked, local
 from tapegraph.engine.tensor import Tensor, new_key
 from tapegraph.engine.trees import leaves_of, map_leaves
 from tapegraph.engine.watch import backward_watch
-from tapegraph.kernels import copying, devices, dtypes
+from tapegraph.kernels import devices, dtypes, fused
 
 Pairs = Iterable[tuple[Tensor, Any]]
 
@@ -66,7 +66,7 @@ class Trace:
         if isinstance(value, Tensor):
             x = identity(value)
         else:
-            x = as_tensor(copying.copy(value) if devices.is_array(value) else value, device)
+            x = as_tensor(fused.copy(value) if devices.is_array(value) else value, device)
         if x.dtype not in dtypes.INEXACT:
             raise TypeError(f"{self._name}: expected float arguments to differentiate, got {x.dtype}")
         self._graph._keys.add(x._key)

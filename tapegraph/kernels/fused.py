@@ -60,6 +60,17 @@ def evaluate(name: str, dtype: DType, operands: Operands) -> Array:
     return apply(operands, _single, name, dtype)[0]
 
 
+def copy(array: Array) -> Array:
+    """In any layout. On a GPU, launching a kernel costs the host less than asking the driver for a copy."""
+    if (
+        type(array) is devices.gpu_array
+        and array.dtype in dtypes.INEXACT
+        and (not array.ndim or suits(array))
+    ):
+        return apply((array,), _single, "cast", array.dtype)[0]
+    return copying.copy(array)
+
+
 def traced(
     operands: Operands, function: Callable[..., Any], settings: tuple[Any, ...]
 ) -> tuple[Program, Shape, Array]:

@@ -94,10 +94,10 @@ def _fitted(x: Tensor, lengths: dict[int, int]) -> Tensor:
 
 def _complex(x: Operand, s: Lengths, axes: Axes, norm: str | None, is_inverse: bool) -> Tensor:
     x = inexact(x)
+    if s is None and x.size and (chosen := checks.many_axes(axes, x.ndim)):  # the usual case, with less work
+        return (_ifft if is_inverse else _fft)(x, chosen, _power(norm, is_inverse))
     lengths = _extent(x, s, axes)
-    return (_ifft if is_inverse else _fft)(
-        x if s is None else _fitted(x, lengths), tuple(lengths), _power(norm, is_inverse)
-    )
+    return (_ifft if is_inverse else _fft)(_fitted(x, lengths), tuple(lengths), _power(norm, is_inverse))
 
 
 def _to_half(x: Operand, s: Lengths, axes: Axes, power: float) -> Tensor:

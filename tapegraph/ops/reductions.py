@@ -8,6 +8,7 @@ from tapegraph.engine.create import as_tensor
 from tapegraph.engine.errors import named
 from tapegraph.engine.op import Result, op
 from tapegraph.engine.rules import conjugated
+from tapegraph.engine.state import local
 from tapegraph.engine.tensor import Operand, Tensor
 from tapegraph.kernels import devices, dtypes
 from tapegraph.kernels.devices import Array, Shape
@@ -57,7 +58,9 @@ class _Reduction:
         return y if y.shape == self.kept or y.ndim == 0 else y.reshape(self.kept)
 
     def spread(self, y: Tensor) -> Tensor:
-        return broadcast_to(self.align(y), self.shape)
+        if local.state.graphs:
+            return broadcast_to(self.align(y), self.shape)
+        return Tensor(devices.xp_of(y._array).broadcast_to(self.align(y).data, self.shape))
 
     def by_rows(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         """Apply a function of the last axis, with the reduced axes merged to make that one."""
