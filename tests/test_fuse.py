@@ -217,7 +217,7 @@ def test_backward_joins_neighbouring_rules(dtype, torch, device, monkeypatch):
         monkeypatch.setattr(fused, "suits", lambda array: isinstance(array, np.ndarray))
     runs, follow = [], rules._in_one_kernel
     monkeypatch.setattr(
-        rules, "_in_one_kernel", lambda links, gy: runs.append(len(links)) or follow(links, gy)
+        rules, "_in_one_kernel", lambda steps, *rest: runs.append(len(steps)) or follow(steps, *rest)
     )
 
     def f(m, x, row):

@@ -1,7 +1,6 @@
 """Elementwise backward closures, written in ops. On large arrays, a run of them is one kernel."""
 
 from collections.abc import Callable
-from types import CodeType
 from typing import Any, overload
 
 from tapegraph.engine import writes
@@ -9,13 +8,16 @@ from tapegraph.engine.record import Record
 from tapegraph.engine.state import local
 from tapegraph.engine.tensor import Operand, Tensor
 from tapegraph.kernels import fused
+from tapegraph.kernels.dtypes import DType
 from tapegraph.kernels.symbols import Symbol
 
 Formula = Callable[[Tensor, Any], Tensor]  # of the incoming gradient and one value; it closes over nothing
+# A formula or None; whether it conjugates; whether its value is a tensor; and a dtype for its result or None.
+Step = tuple[Formula | None, bool, bool, DType | None]
 
 _LONGEST_RUN = 8
 _NUMBERS = int, float, complex
-_first_made: dict[CodeType, Formula] = {}  # a lambda is a new function each time, which would be a new plan
+_first_made: dict[int, Formula] = {}  # by its code, since each run of a lambda would be a new plan
 
 
 def same(gy: Tensor) -> Tensor:
@@ -31,12 +33,22 @@ class Rule:
         self.formula, self.value, self.conjugates = formula, value, conjugates
 
     def __call__(self, gy: Tensor) -> Tensor:
-        if local.state.graphs or not fused.suits(gy._array) or not self._fits_a_kernel():
+        operands: list[Any] = []
+        if local.state.graphs or not fused.suits(gy._array) or (step := self.as_step(None, operands)) is None:
             return self.formula(gy, conjugated(self.value) if self.conjugates else self.value)
-        return _in_one_kernel([(self, None)], gy)
+        return _in_one_kernel([step], operands, gy)
 
-    def _fits_a_kernel(self) -> bool:
-        return isinstance(self.value, Tensor) or type(self.value) in _NUMBERS
+    def as_step(self, dtype: DType | None, operands: list[Any]) -> Step | None:
+        """It adds its value to `operands`, or gives None if a kernel cannot take that."""
+        if not ((is_tensor := isinstance(self.value, Tensor)) or type(self.value) in _NUMBERS):
+            return None
+        operands.append(self.value._array if is_tensor else self.value)  # type: ignore[union-attr]
+        return (
+            _first_made.setdefault(id(self.formula.__code__), self.formula),
+            self.conjugates,
+            is_tensor,
+            dtype,
+        )
 
 
 @overload
@@ -57,51 +69,40 @@ def follow_run(tape: list[Record], end: int, gy: Tensor, gradients: dict[int, Te
 
     `gy` is the gradient of that record's result. False if there are too few rules to gain anything.
     """
-    records: list[Record] = []
-    links: list[Any] = []
-    key, shape, rules = tape[end]._outputs[0][0], gy._array.shape, 0
-    for index in range(end, max(end - _LONGEST_RUN, -1), -1):
-        record = tape[index]
+    steps: list[Step] = []
+    operands: list[Any] = []
+    key, shape = tape[end]._outputs[0][0], gy._array.shape
+    for record in reversed(tape[max(end + 1 - _LONGEST_RUN, 0) : end + 1]):
         if record._outputs[0][0] != key or key in gradients or record._clock != writes.clock:
             break
         first, last = record._inputs[0], record._inputs[-1]  # an op with a rule has at most two
         source, own_shape, dtype, device, _, _, place, _ = first if first[-1] else last
+        if (first is not last and first[-1] and last[-1]) or own_shape != shape or device != gy._device:
+            break
         closure: Any = record.backward
         if type(closure) is tuple and type(place) is int and place < len(closure):
             closure = closure[place]
-        if not ((is_rule := type(closure) is Rule and closure._fits_a_kernel()) or closure is same):
+        if closure is same:
+            steps.append((None, False, False, dtype))
+        elif type(closure) is Rule and (step := closure.as_step(dtype, operands)):
+            steps.append(step)
+        else:
             break
-        if (first is not last and first[-1] and last[-1]) or own_shape != shape or device != gy._device:
-            break
-        records.append(record)
-        links.append((closure if is_rule else None, dtype))
-        key, rules = source, rules + is_rule
-    if rules < 2:
+        key = source
+    if len(operands) < 2:
         return False
-    gx = _in_one_kernel(links, gy)
+    gx = _in_one_kernel(steps, operands, gy)
     gradients[key] = gradients[key] + gx if key in gradients else gx
-    for record in () if retain else records:
+    for record in () if retain else tape[end + 1 - len(steps) : end + 1]:
         record.backward = None
     return True
 
 
-def _in_one_kernel(links: list[Any], gy: Tensor) -> Tensor:
-    """A link is a rule or None, and the dtype to convert its result to or None."""
-    operands: list[Any] = []
-    steps: list[Any] = []
-    for rule, dtype in links:
-        if rule is None:
-            steps.append((None, False, False, dtype))
-            continue
-        is_tensor = isinstance(value := rule.value, Tensor)
-        operands.append(value._array if is_tensor else value)
-        steps.append(
-            (_first_made.setdefault(rule.formula.__code__, rule.formula), rule.conjugates, is_tensor, dtype)
-        )
+def _in_one_kernel(steps: list[Step], operands: list[Any], gy: Tensor) -> Tensor:
     return Tensor(fused.apply([*operands, gy._array], _on_symbols, tuple(steps))[0])
 
 
-def _on_symbols(steps: Any, *symbols: Symbol) -> Any:
+def _on_symbols(steps: tuple[Step, ...], *symbols: Symbol) -> Any:
     values, gy = iter(symbols), Tensor(symbols[-1])
     for formula, conjugates, is_tensor, dtype in steps:
         if formula is not None:

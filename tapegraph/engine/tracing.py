@@ -1,5 +1,6 @@
 """One recorded call of a function, from which the transforms take its derivatives."""
 
+import functools
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -40,16 +41,14 @@ class Trace:
         self._graph = Graph()
         self._graph._tracks_leaves, self._graph._start = False, new_key()
         self._around = [weakref.ref(graph) for graph in local.state.graphs]
-        self._is_raw = not any(isinstance(x, Tensor) for i in positions for x in leaves_of(args[i]))
+        self._is_raw = True
         self._fresh: set[int] = set()  # the keys of the last gradients, which share no memory
-        device = device_among(leaves_of([*args, kwargs]))
-        args = [
-            map_leaves(lambda x: self._track(x, device), arg) if i in positions else arg
-            for i, arg in enumerate(args)
-        ]
-        self.inputs = tuple(args[i] for i in positions)
-        # `f` gets containers of its own, in case it changes them.
-        args = [map_leaves(lambda x: x, arg) if i in positions else arg for i, arg in enumerate(args)]
+        device = device_among(leaves_of([*args, *kwargs.values()]))
+        args, track = list(args), functools.partial(self._track, device)
+        tracked = {i: map_leaves(track, args[i]) for i in dict.fromkeys(positions)}
+        self.inputs = tuple([tracked[i] for i in positions])
+        for i, tree in tracked.items():  # `f` gets containers of its own, in case it changes them
+            args[i] = tree if type(tree) is Tensor else map_leaves(lambda x: x, tree)
         with self._graph:
             output = f(*args, **kwargs)
         if has_aux and not (isinstance(output, tuple | list) and len(output) == 2):
@@ -61,10 +60,10 @@ class Trace:
     def value(self) -> Any:
         return map_leaves(identity, self.output)
 
-    def _track(self, value: Any, device: str | None) -> Tensor:
+    def _track(self, device: str | None, value: Any) -> Tensor:
         """A new tensor for an argument, so that other uses of the same one stay out of this gradient."""
         if isinstance(value, Tensor):
-            x = identity(value)
+            x, self._is_raw = identity(value), False
         else:
             x = as_tensor(fused.copy(value) if devices.is_array(value) else value, device)
         if x.dtype not in dtypes.INEXACT:
@@ -78,7 +77,7 @@ class Trace:
         for y, cotangent in cotangents:
             seed = seed_for(y, cotangent, self._name)
             seeds[y._key] = seeds[y._key] + seed if y._key in seeds else seed
-        missed = self._missed()
+        missed = self._missed() if local.state.graphs else []
         gradients = backpropagate(self._graph.tape, seeds, retain, backward_watch(self._graph))
         self._fresh = set()
 
@@ -90,7 +89,7 @@ class Trace:
             self._fresh.add(found._key)
             return _incomplete(found, missed) if missed else found
 
-        return map_leaves(gradient_of, self.inputs)
+        return tuple([map_leaves(gradient_of, tree) for tree in self.inputs])
 
     @property
     def can_push(self) -> bool:
@@ -123,7 +122,8 @@ class Trace:
 
     def export(self, tree: Any) -> Any:
         """Raw arrays, if the arguments were and no gradient would be dropped."""
-        if not self._is_raw or any(isinstance(x, Tensor) and is_tracked(x) for x in leaves_of(tree)):
+        may_be_tracked = leaves_of(tree) if local.state.graphs else []
+        if not self._is_raw or any(isinstance(x, Tensor) and is_tracked(x) for x in may_be_tracked):
             return tree
         return map_leaves(
             lambda x: (x if x._key in self._fresh else x.copy()).data if isinstance(x, Tensor) else x, tree

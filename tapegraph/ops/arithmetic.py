@@ -80,7 +80,7 @@ def fmod(a: Operand, b: Operand) -> Result:
 def power(a: Operand, b: Operand) -> Result:
     """`a ** b`. Both gradients of `0 ** 0` are 0."""
     if type(b) in (int, float) and b == 2 and isinstance(a, Tensor) and a._array.dtype in dtypes.INEXACT:
-        return apply("square", a), (Rule(_twice_times, a), None)
+        return apply("square", a), Rule(_twice_times, a)
     y = apply("power", a, b)
     dtype = y.dtype
 
