@@ -1,5 +1,6 @@
 """`autocast`, and the matrix products under it."""
 
+import array
 import threading
 
 import numpy as np
@@ -109,3 +110,14 @@ def test_products_of_any_layout(dtype, data):
 @pytest.mark.parametrize("dtype", FLOATS[:2])
 def test_16_bit_products_sum_in_float32(dtype):
     assert (tg.ones((1, 4096), dtype) @ tg.full((4096, 1), 3.0, dtype)).item() == 12288
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_other_containers_are_lowered_too(has_bias, torch, device):
+    weight, bias = tg.tensor([[1.0, 2.0]]), tg.tensor([4.0]) if has_bias else None
+    for x in torch.ones(2, device=device), np.ones(2, ">f4"), array.array("f", [1, 1]), [1, 1]:
+        with tg.autocast("bfloat16"):
+            y = tg.linear(x, weight, bias)
+        assert (y.dtype.name, y.tolist()) == ("bfloat16", [3 + 4 * has_bias])
+    with tg.autocast("bfloat16"):
+        assert tg.linear([1.0, 1.0], [[1.0, 2.0]], bias).tolist() == [3 + 4 * has_bias]

@@ -321,3 +321,16 @@ def test_only_the_last_eight_recordings_are_kept(gpu):
     for n in [*range(10), 9, 2, 0]:
         assert [step(n).item() for _ in range(3)] == [n * 2**20] * 3
     assert runs == [n for n in [*range(10), 0] for _ in range(2)]
+
+
+def test_the_limit_of_clipping_can_be_a_tensor(device):
+    weight = tg.zeros(2, requires_grad=True)
+
+    @tg.capture
+    def step(gradient, limit):
+        weight.grad = gradient
+        tg.clip_grad_norm_(weight, limit)
+        return weight.grad
+
+    for limit in 1.0, 2.0, 3.0, 10.0:
+        assert_close(step(tg.tensor([3.0, 4.0]), tg.tensor(limit)), np.array([0.6, 0.8]) * min(limit, 5))

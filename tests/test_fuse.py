@@ -225,6 +225,8 @@ def test_backward_joins_neighbouring_rules(dtype, torch, device, monkeypatch):
         y = m.cos(m.sinh(shared) / 3) + shared + m.sin(m.cos(row) + x.detach())
         for _ in range(5):
             y = m.cos(m.sin(y) / 2)
+        if m is tg:
+            tg.op(lambda x: ((), lambda: None))(y)  # a record with no result
         return abs(m.exp(y * (1 if dtype == "bfloat16" else 1j)) - 3) ** 2
 
     given = [(tg.rand(shape, dtype=dtype) - 0.5) for shape in [(256, 256), (256,)]]

@@ -165,10 +165,10 @@ def drops_a_gradient(f):
 
 
 @pytest.mark.parametrize("f", list(public_functions()))
-def test_no_numpy_function_gives_detached_values(f, tmp_path, monkeypatch):
+def test_no_numpy_function_gives_detached_values(f, request, tmp_path, monkeypatch):
     """Floats that change with a tracked input must be tracked, or the call must raise."""
     monkeypatch.chdir(tmp_path)
-    is_uninitialised = getattr(f, "__name__", "").startswith(("empty", "ndarray", "masked_all", "recarray"))
+    is_uninitialised = re.search(r"\.(empty|ndarray|masked_all|recarray)", request.node.name)
     assert is_uninitialised or not drops_a_gradient(f)
 
 

@@ -5,10 +5,13 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
+import numpy as np
+
+from tapegraph.engine.arguments import PLAIN
 from tapegraph.engine.create import as_tensor, device_among
 from tapegraph.engine.state import local
 from tapegraph.engine.tensor import Tensor
-from tapegraph.kernels import devices, dtypes
+from tapegraph.kernels import dtypes
 from tapegraph.kernels.dtypes import DType
 
 P = ParamSpec("P")
@@ -55,14 +58,18 @@ def lowered(*operands: Any) -> list[Any]:
     """Under bfloat16, the float tensors and arrays among them in that dtype, unless one is in `_KEPT`."""
     if local.state.precision is not BFLOAT16:
         return list(operands)
-    if any(x.dtype in _KEPT for x in operands if isinstance(x, Tensor) or devices.is_array(x)):
-        return list(operands)
     device = device_among(operands)
-    return [
-        as_tensor(x, device).astype(dtypes.bfloat16)
-        if getattr(x, "shape", None) is not None and x.dtype in MIXABLE and x.dtype != dtypes.bfloat16
-        else x
+    given = [
+        x if type(x) in PLAIN or isinstance(x, Tensor | list | tuple | np.generic) else as_tensor(x, device)
         for x in operands
+    ]
+    if any(x.dtype in _KEPT for x in given if isinstance(x, Tensor)):
+        return given
+    return [
+        x.astype(dtypes.bfloat16)
+        if isinstance(x, Tensor) and x.dtype in MIXABLE and x.dtype != dtypes.bfloat16
+        else x
+        for x in given
     ]
 
 

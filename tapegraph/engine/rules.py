@@ -73,7 +73,9 @@ def follow_run(tape: list[Record], end: int, gy: Tensor, gradients: dict[int, Te
     operands: list[Any] = []
     key, shape = tape[end]._outputs[0][0], gy._array.shape
     for record in reversed(tape[max(end + 1 - _LONGEST_RUN, 0) : end + 1]):
-        if record._outputs[0][0] != key or key in gradients or record._clock != writes.clock:
+        if len(record._outputs) != 1 or record._outputs[0][0] != key:
+            break
+        if key in gradients or record._clock != writes.clock:
             break
         first, last = record._inputs[0], record._inputs[-1]  # an op with a rule has at most two
         source, own_shape, dtype, device, _, _, place, _ = first if first[-1] else last

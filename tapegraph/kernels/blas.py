@@ -32,7 +32,7 @@ class _Matrices(NamedTuple):
 
 
 def matmul(a: Array, b: Array, tf32: bool = False) -> Array:
-    """`a @ b`, of one dtype. 16-bit floats sum in float32. `tf32` lets a GPU round float32 to 11 bits."""
+    """`a @ b`. 16-bit floats sum in float32. `tf32` lets a GPU round float32 to 11 bits."""
     return _by_operator((a, b)) if type(a) is np.ndarray else _multiply((a, b), tf32)
 
 
@@ -56,9 +56,17 @@ def _by_operator(operands: Operands) -> Array:
     return cast(widen(a) @ widen(b), a.dtype)
 
 
+def _of_one_dtype(arrays: Operands) -> Operands:
+    """cuBLAS would read them all as the first."""
+    dtype = functools.reduce(dtypes.promote, [x.dtype for x in arrays])
+    return [cast(x, dtype) for x in arrays]
+
+
 @planned
 def _multiply(operands: Operands, tf32: bool) -> Callable[[Operands], Array]:
     a, b = operands
+    if a.dtype != b.dtype:
+        return lambda given: _multiply(_of_one_dtype(given), tf32)
     if a.dtype not in _DATA_TYPES or library() is None:
         return _by_operator
     if a.ndim == 1 or b.ndim == 1:
@@ -97,7 +105,9 @@ def _multiply(operands: Operands, tf32: bool) -> Callable[[Operands], Array]:
 
 @planned
 def _multiply_and_add(operands: Operands, tf32: bool) -> Callable[[Operands], Array]:
-    x, weight, _ = operands
+    x, weight, bias = operands
+    if not x.dtype == weight.dtype == bias.dtype:
+        return lambda given: _multiply_and_add(_of_one_dtype(given), tf32)
     dtype, is_large = x.dtype, max(x.shape + weight.shape) > _LARGEST
     if library() is None or not (x.size and weight.size) or dtype == dtypes.float64 or is_large:
         return lambda given: fused.evaluate("add", dtype, [matmul(given[0], given[1].T, tf32), given[2]])

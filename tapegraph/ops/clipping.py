@@ -21,7 +21,7 @@ _GUARD = 1e-6  # PyTorch's, against a norm of 0
 @no_grad()
 def clip_grad_norm_(
     parameters: Tensor | Iterable[Tensor],
-    max_norm: float,
+    max_norm: float | Tensor,
     norm_type: float = 2.0,
     error_if_nonfinite: bool = False,
 ) -> Tensor:
@@ -30,7 +30,7 @@ def clip_grad_norm_(
     It does not wait for a GPU, except to honour `error_if_nonfinite`.
     """
     order, gradients = float(norm_type), _gradients(parameters)
-    if not (max_norm >= 0 and order > 0):
+    if not ((isinstance(max_norm, Tensor) or max_norm >= 0) and order > 0):
         raise ValueError(
             f"expected max_norm of at least 0 and norm_type above 0, got {max_norm} and {norm_type}"
         )
