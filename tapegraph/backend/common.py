@@ -4,11 +4,12 @@ import math
 
 import numpy as np
 
-from tapegraph.backend.devices import Array
+from tapegraph.backend.devices import Array, VirtualArray
 from tapegraph.backend.dtypes import DType
 
 WARP = 32
 WIDEST_ACCESS = 16  # bytes
+ALIGNMENT = 256  # bytes; the most that any kernel's choice depends on
 CACHED_ELEMENTS = 2**17  # as many as a twin works on at a time, so that a CPU's cache holds them
 DIVIDER = np.dtype([("length", "i8"), ("magic", "u4"), ("shift", "u4")], align=True)
 
@@ -30,7 +31,9 @@ def narrowest_signed(length: int) -> DType:
 
 
 def address(array: Array) -> int:
-    return array.ctypes.data if type(array) is np.ndarray else array.data.ptr
+    if type(array) is np.ndarray:
+        return array.ctypes.data
+    return array.address if isinstance(array, VirtualArray) else array.data.ptr  # type: ignore[attr-defined, no-any-return]
 
 
 def threads_for(items: int, many: int = 1) -> int:

@@ -13,7 +13,7 @@ import numpy as np
 from tapegraph.backend import devices, driver, dtypes, moves
 from tapegraph.backend.binding import Binding, Struct
 from tapegraph.backend.common import DIVIDER, divider, pack_width
-from tapegraph.backend.devices import Array, Shape
+from tapegraph.backend.devices import Array, Shape, VirtualArray
 from tapegraph.backend.elementwise import cast, parts
 from tapegraph.backend.moves import MAX_AXES, Axis, Box, Move
 from tapegraph.backend.plans import Operands, planned
@@ -29,6 +29,7 @@ _MAX_ITEMSIZE = 8  # bytes; a tile of wider ones does not fit in shared memory
 _LARGE = 2**16  # elements; from here on, it pays to transpose by tiles in a pass of its own
 _CPU_TILE = 64
 _ON_HOST = frozenset({np.ndarray})
+_MAX_FUSED_MEMBERS = 8  # of a join of lazy arrays, since a fused kernel reads every member for each element
 _MAX_WORDS = 256  # in one launch of `store_words`
 
 
@@ -88,6 +89,8 @@ def join(arrays: Sequence[Array], axis: int, lengths: Shape | None) -> Array:
     outer = (slice(None),) * axis
     if _ON_HOST.issuperset(map(type, arrays)):
         return np.concatenate(arrays if lengths else [each[(*outer, None)] for each in arrays], axis)
+    if len(arrays) > _MAX_FUSED_MEMBERS and (virtual := [x for x in arrays if isinstance(x, VirtualArray)]):
+        return virtual[0].namespace.on_real(lambda *real: join(real, axis, lengths), *arrays)
     if len(arrays) <= moves.MAX_BOXES:
         return _join(arrays, axis, lengths)
     # One plan for a long list would be large, and would serve no list of another length.
@@ -160,19 +163,21 @@ def assembling(
 
 def _allocating(shape: Shape, like: Array, keeps_order: bool = True) -> Callable[[], Array]:
     empty, dtype = devices.xp_of(like).ndarray, like.dtype
-    if like.flags.c_contiguous or not keeps_order or (order := _order_of(like)) == tuple(sorted(order)):
+    if (
+        like.flags.c_contiguous
+        or not keeps_order
+        or (order := order_of(like.shape, like.strides)) == tuple(sorted(order))
+    ):
         return functools.partial(empty, shape, dtype)
     stored, back = tuple([shape[axis] for axis in order]), inverse(order)
     return lambda: empty(stored, dtype).transpose(back)
 
 
-def _order_of(array: Array) -> Shape:
+def order_of(shape: Shape, strides: Sequence[int]) -> Shape:
     """Return the axes from outermost to innermost. Those of length 1, or broadcast, stay in their places."""
-    strides = [abs(stride) * (n > 1) for n, stride in zip(array.shape, array.strides, strict=True)]
-    inward = iter(
-        sorted([axis for axis, step in enumerate(strides) if step], key=lambda axis: -strides[axis])
-    )
-    return tuple([next(inward) if step else axis for axis, step in enumerate(strides)])
+    steps = [abs(stride) * (n > 1) for n, stride in zip(shape, strides, strict=True)]
+    inward = iter(sorted([axis for axis, step in enumerate(steps) if step], key=lambda axis: -steps[axis]))
+    return tuple([next(inward) if step else axis for axis, step in enumerate(steps)])
 
 
 def write(target: Array, values: Array | None, adds: bool = False) -> None:
@@ -200,6 +205,10 @@ def _write_plainly(target: Array, values: Any, adds: bool) -> None:
 def _write(operands: Operands, adds: bool) -> Move:
     values, target = operands
     devices.require_writable(target)
+    if isinstance(target, VirtualArray):
+        return lambda _: _write_plainly(target, 0 if values is None else values, adds)
+    if isinstance(values, VirtualArray):
+        return lambda _: write(target, values.concrete(), adds)  # type: ignore[attr-defined]
     if values is None:
         return placing(operands, [Piece((), bytes(target.itemsize))])
     if values.shape != target.shape and np.broadcast_shapes(values.shape, target.shape) != target.shape:
@@ -232,7 +241,7 @@ def placing(operands: Operands, pieces: Sequence[Piece], adds: bool = False) -> 
     """Plan to write or add pieces into the last operand. On a GPU that is usually one launch."""
     y, boxes = operands[-1], []
     steps: list[Move] = []
-    if isinstance(y, np.ndarray):
+    if not devices.is_gpu_array(y):
         return functools.partial(_place_plainly, pieces, adds)
     for piece in pieces:
         if not (view := y[(*piece.put, ...)]).size:
@@ -279,7 +288,7 @@ def _place_plainly(pieces: Sequence[Piece], adds: bool, operands: Operands) -> N
 
 def _place_transposed(piece: Piece, adds: bool, operands: Operands) -> None:
     view, values = operands[-1][piece.put], operands[piece.source][piece.take]  # type: ignore[index]
-    order = _order_of(view)
+    order = order_of(view.shape, view.strides)
     values = devices.xp_of(view).broadcast_to(values, view.shape)
     write(view.transpose(order), copy(values.transpose(order)), adds)
 

@@ -5,6 +5,7 @@ import functools
 import os
 import re
 import sys
+import weakref
 from collections.abc import Callable
 from typing import Any, ClassVar, TypeAlias
 
@@ -32,11 +33,19 @@ gpu_names: list[str] = []
 pending_checks: dict[str, Callable[[], None]] = {}
 
 
+# By the id of an array, the one that is to count as its owner, where `base` cannot say so.
+_owners: dict[int, Callable[[], Array]] = {}
+
+
 class VirtualArray:
-    """The base of arrays that hold no values, such as the symbols that a fused function is traced on."""
+    """The base of arrays that hold no values: a fused function's symbols, and a compiled one's lazy arrays.
+
+    Its `namespace` is to it what NumPy is to its own.
+    """
 
     __slots__ = ()
     device_name: ClassVar[str]
+    namespace: Any
 
 
 # By device name, the module that is to such arrays what NumPy is to its own. Its `MIXING_ERROR` is the
@@ -172,7 +181,7 @@ def xp_of(array: Array) -> Any:
     """Return the module, NumPy or CuPy, that `array` belongs to."""
     if isinstance(array, _ON_HOST):
         return np
-    return virtual_devices[array.device_name] if isinstance(array, VirtualArray) else sys.modules["cupy"]
+    return array.namespace if isinstance(array, VirtualArray) else sys.modules["cupy"]
 
 
 def xp_on(device: str) -> Any:
@@ -250,7 +259,16 @@ def owner_of(array: Array) -> Array:
         if type(link) is type(array) or is_array(link):  # stride tricks put other objects into the chain
             owner = link
         link = getattr(link, "base", None)
+    if _owners and (find := _owners.get(id(owner))) and (other := find()) is not None:
+        return owner_of(other)
     return owner
+
+
+def note_owner(array: Array, owner: Array, keeps: bool = True) -> None:
+    """Make `owner_of` go on from `array` to `owner`. Unless it `keeps` that alive, it does so while it lives."""
+    key = id(array)
+    _owners[key] = (lambda: owner) if keeps else weakref.ref(owner)
+    weakref.finalize(array, _owners.pop, key, None)
 
 
 def is_packed(array: Array) -> bool:

@@ -38,8 +38,8 @@ class Function:
     A planner can use one directly. `launcher.Kernel` adds a twin for the CPU, and takes strided arrays.
     """
 
-    def __init__(self, source: str, name: str | None = None) -> None:
-        self.source, self.signature = source, signature.parse(source, name)
+    def __init__(self, source: str, name: str | None = None, options: tuple[str, ...] = ()) -> None:
+        self.source, self.signature, self._options = source, signature.parse(source, name), options
         self.name = self.signature.name  # for errors
         self._compiled: dict[tuple[str, str], Any] = {}
 
@@ -72,10 +72,17 @@ class Function:
 
     def plan_bound(self, bound: Binding, operands: Operands, args: Sequence[Any]) -> Launch:
         """Return the plan for arguments that have been checked."""
-        if bound.instance not in self._compiled:
+        return _make_launch(self.compile(*bound.instance), bound, operands, args)
+
+    def is_compiled(self, device: str, instance: str) -> bool:
+        return (device, instance) in self._compiled
+
+    def compile(self, device: str, instance: str) -> Any:
+        """Return an instance such as `scale<float>`, which is compiled on the current device if it is new."""
+        if (device, instance) not in self._compiled:
             program = PRELUDE.read_text(encoding="utf-8") + self.source
-            self._compiled[bound.instance] = _compile(program, bound.instance[1])
-        return _make_launch(self._compiled[bound.instance], bound, operands, args)
+            self._compiled[device, instance] = _compile(program, instance, self._options)
+        return self._compiled[device, instance]
 
 
 def _make_launch(kernel: Any, bound: Binding, operands: Operands, args: Sequence[Any]) -> Launch:
@@ -124,11 +131,17 @@ def _launch_code(reads: tuple[tuple[int, int], ...], outputs: int, has_numbers: 
     return defined["launch_kernel"].__code__  # type: ignore[no-any-return]
 
 
-def _compile(program: str, expression: str) -> Any:
+def _compile(program: str, expression: str, options: tuple[str, ...]) -> Any:
     import cupy
 
     make_room()
-    module = cupy.RawModule(code=program, options=OPTIONS, name_expressions=[expression])
+    # CuPy's cache on disk serves only a kernel whose name it need not look up.
+    names = (
+        None
+        if re.search(rf'extern "C" __global__ [^;{{]*\b{re.escape(expression)}\(', program)
+        else [expression]
+    )
+    module = cupy.RawModule(code=program, options=(*OPTIONS, *options), name_expressions=names)
     try:
         return module.get_function(expression)
     except cupy.cuda.compiler.CompileException as error:

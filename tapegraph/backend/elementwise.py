@@ -62,7 +62,7 @@ def evaluate(name: str, device: str, dtype: DType, operands: list[Any]) -> Array
             dtypes.require_real(dtype)
         if (
             name == "exp"
-            and device == CPU
+            and type(operands[0]) is np.ndarray
             and dtype == dtypes.complex64
             and np.size(operands[0]) >= _MIN_SIZE_FOR_EXP_BY_PARTS
         ):

@@ -156,6 +156,8 @@ def _add_plan(key: Key, planner: Any, operands: Operands, settings: tuple[Any, .
 
 def _describe(x: Any) -> Any:
     """Return the part of a key for a NumPy scalar, or for an array of a subclass."""
+    if isinstance(x, devices.VirtualArray):
+        return []  # which cannot be hashed, since a plan for it belongs to its trace
     if devices.is_gpu_array(x):
         return x.shape, x.strides, x.dtype, x.data.ptr % WIDEST_ACCESS, x.data.device_id
     return (type(x), x.shape, x.strides, x.dtype) if isinstance(x, np.ndarray | np.generic) else type(x)

@@ -41,14 +41,15 @@ class Recording:
         self.allocator: Any = None  # CuPy's allocator from before the capture
 
     def upload(self, array: Any, xp: Any) -> Any:
-        """Return a host constant on the GPU.
+        """Return a host constant on the GPU. Each replay copies it from where `stage` has put it."""
+        return self.stage(array, xp).copy()
 
-        It is uploaded now, outside the capture, and each replay copies it from there.
-        """
+    def stage(self, array: Any, xp: Any) -> Any:
+        """Upload a host constant now, outside the capture, into memory that must not be written."""
         with xp.cuda.using_allocator(self.allocator), xp.cuda.Stream(non_blocking=True) as side:
             staged = self.kept[object()] = xp.array(array, order="C")
             side.synchronize()
-        return staged.copy()
+        return staged
 
 
 class _Local(threading.local):

@@ -136,6 +136,8 @@ def restrided(array: Array, offset: int, layout: Layout, dtype: DType) -> Array:
     """Return a writable array of that layout, which starts `offset` bytes after `array` in its memory."""
     if isinstance(array, np.ndarray):
         return _at_address(address(array) + offset, layout, array).view(dtype)
+    if isinstance(array, devices.VirtualArray):
+        return array.restrided(offset, layout, dtype)  # type: ignore[attr-defined]
     xp = devices.xp_of(array)
     if 0 in layout.shape:
         return xp.empty(layout.shape, dtype)

@@ -1,6 +1,7 @@
 """Times work on a device. On a GPU that takes CUDA events, and the host waits only when a time is read."""
 
 import time
+from collections.abc import Callable
 from typing import Any
 
 from tapegraph.backend import devices
@@ -42,3 +43,19 @@ class Span:
         first.synchronize()
         second.synchronize()
         return float(devices.xp_on(self.device).cuda.get_elapsed_time(first, second)) / 1e3
+
+
+def seconds_in_a_graph(work: Callable[[], object], device: str, count: int) -> float:
+    """Return the time of a GPU's work, from a CUDA graph of `count` repeats, in which it waits for no host."""
+    cuda = devices.xp_on(device).cuda
+    work()
+    cuda.get_current_stream().synchronize()
+    with cuda.Stream(non_blocking=True) as stream:
+        stream.begin_capture()
+        for _ in range(count):
+            work()
+        graph = stream.end_capture()
+        graph.launch()
+        span = Span(device)
+        graph.launch()
+        return span.stop().seconds / count

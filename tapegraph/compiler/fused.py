@@ -13,7 +13,7 @@ from tapegraph.backend.common import WARP, WIDEST_ACCESS, power_of_two, threads_
 from tapegraph.backend.devices import Array, Shape
 from tapegraph.backend.dtypes import DType
 from tapegraph.backend.plans import WIDEST_PACK, Operands, planned, planned_for_any_size
-from tapegraph.compiler import fused_source, layouts, symbols
+from tapegraph.compiler import fused_source, layouts, lazy, symbols
 from tapegraph.compiler.layouts import Walk
 from tapegraph.compiler.programs import Program
 from tapegraph.compiler.symbols import Symbol
@@ -31,6 +31,8 @@ Work = Callable[[Operands], Sequence[Array]]
 
 def run(program: Program, operands: Operands, shape: Shape, like: Array) -> Sequence[Array]:
     """Return a program's results for arrays and numbers, with that shape and on the device of `like`."""
+    if type(like) is lazy.LazyArray:
+        return lazy.run(like.memory.trace, program, operands, shape)
     if not launcher.launches(like):
         return program.run_on_host(operands, shape)
     return _run(operands, program, shape, devices.device_of(like))
@@ -38,6 +40,9 @@ def run(program: Program, operands: Operands, shape: Shape, like: Array) -> Sequ
 
 def _plan_for_a_layout(operands: Operands, function: Callable[..., Any], *settings: Any) -> Work:
     program, shape, like = traced(operands, function, settings)
+    if lazy.among(operands):
+        work = functools.partial(lazy.run, lazy.trace_among(operands), program, shape=shape)
+        return on_used(program, operands, lambda _: work)
     if not launcher.launches(like):
         return on_used(program, operands, lambda _: functools.partial(program.run_on_host, shape=shape))
     return on_used(program, operands, lambda used: _mapping(used, program, shape, devices.device_of(like)))

@@ -12,7 +12,7 @@ from tapegraph.backend import devices, dtypes, elementwise, recording
 from tapegraph.backend.common import CACHED_ELEMENTS
 from tapegraph.backend.devices import CPU, Array
 from tapegraph.backend.dtypes import DType
-from tapegraph.compiler import fused
+from tapegraph.compiler import fused, lazy
 
 Kind = DType | type | None  # of an operand: an array's dtype, a Python number's type, or None for none
 
@@ -24,6 +24,8 @@ _PASSES = {"input": 0, "constant": 0, "cast": 0, "keep": 2, "where": 2}  # over 
 
 def evaluate(name: str, device: str, dtype: DType, operands: Sequence[Any]) -> Array:
     """Return the array function `name` of arrays and Python numbers, all taken as `dtype`."""
+    if lazy.among(operands):
+        return lazy.apply(operands, fused.single, name, dtype)[0]
     should_fuse = devices.is_gpu_array if name in _ALWAYS_OURS else fused.should_fuse
     if dtype in dtypes.INEXACT and any(map(should_fuse, operands)):
         return fused.evaluate(name, dtype, operands)
@@ -105,12 +107,15 @@ def is_shared(array: Array) -> bool:
 
 
 def bind(
-    function: Callable[..., Any], setting: Any, device: str, kinds: Sequence[Kind]
+    function: Callable[..., Any], setting: Any, like: Array, kinds: Sequence[Kind]
 ) -> Callable[..., Array]:
     """Return the function that gives the one result of `fused.apply(operands, function, setting)`.
 
-    The last operand has the result's shape. Unless that is large, the program's steps run as plain calls.
+    The last operand has the result's shape, and is an array `like` this one. Unless that is large, the program's steps run as plain calls.
     """
+    if type(like) is lazy.LazyArray:
+        return lambda *operands: fused.apply(operands, function, setting)[0]
+    device = devices.device_of(like)
     samples = [None if k is None else k(0) if isinstance(k, type) else np.zeros((), k) for k in kinds]
     program = fused.traced(samples, function, (setting,))[0]
     by_steps, used = program.in_python(device), program.used

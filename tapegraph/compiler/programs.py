@@ -1,5 +1,6 @@
 """Elementwise programs: made from symbols, and run by NumPy or written out as CUDA."""
 
+import functools
 import itertools
 import math
 import operator
@@ -34,6 +35,7 @@ _OPERATORS |= {
 # Any other is CUDA's function of the same name, or one in fused.cuh.
 _IN_C = {name: f"{{0}} {sign} {{1}}" for name, sign in _OPERATORS.items()} | {
     "cast": "{0}",
+    "complex": "{0}, {1}",
     "where": "{0} ? {1} : {2}",
     "keep": "{0} ? {1} : 0",
     "negative": "-{0}",
@@ -104,15 +106,12 @@ class Program:
         self.input_dtypes = [inputs[place].dtype for place in self.used]
         self._functions: dict[str, Callable[..., Any]] = {}  # by device
 
-    def _on_complex(self, step: Step) -> bool:
-        return any(self.steps[each].dtype.kind == "c" for each in step.operands)
+    def _operand_dtypes(self, step: Step) -> list[DType]:
+        return [self.steps[each].dtype for each in step.operands]
 
-    @property
+    @functools.cached_property
     def has_c_form(self) -> bool:
-        return all(
-            step.function in _COMPLEX_IN_C and (step.function != "cast" or step.dtype.kind == "c")
-            for step in filter(self._on_complex, self.steps)
-        )
+        return all(has_c_form(step.function, self._operand_dtypes(step), step.dtype) for step in self.steps)
 
     def run_by_steps(self, operands: Sequence[Any], shape: Shape, device: str) -> list[Array]:
         """Run the program with one call to NumPy or CuPy for each step."""
@@ -161,7 +160,7 @@ class Program:
                 elif name == "input":
                     lines.append(f"v{number} = x{value}")
                 else:
-                    names[f"f{number}"] = _step_function(name, dtype, device)
+                    names[f"f{number}"] = step_function(name, dtype, device)
                     lines.append(f"v{number} = f{number}({', '.join(f'v{each}' for each in operands)})")
             lines.append(f"return {', '.join(f'v{each}' for each in self.results)}")
             exec("\n    ".join(lines), names)
@@ -172,30 +171,43 @@ class Program:
         """Return a C statement for each step, given an expression for each input. Step 3 defines `v3`."""
         lines = []
         for number, step in enumerate(self.steps):
-            (name, operands, dtype, value), forms = step, _COMPLEX_IN_C if self._on_complex(step) else _IN_C
-            given = [
-                f"float(v{each})" if self.steps[each].dtype in dtypes.HALVES else f"v{each}"
-                for each in operands
-            ]
-            if not operands:
-                expression = inputs[value] if name == "input" else _literal(value)
+            name, operands, dtype, value = step
+            if operands:
+                given = [f"v{each}" for each in operands]
+                expression = expression_in_c(name, given, self._operand_dtypes(step), dtype)
             else:
-                expression = forms[name].format(*given) if name in forms else f"{name}({', '.join(given)})"
-            if dtype.kind == "c":
-                expression = f"{C_NAMES[dtype]}({expression})"
+                expression = inputs[value] if name == "input" else _literal(value)
+                expression = f"{C_NAMES[dtype]}({expression})" if dtype.kind == "c" else expression
             lines.append(f"const {C_NAMES[dtype]} v{number} = {expression};")
         return lines
 
 
-def _step_function(name: str, dtype: DType, device: str) -> Callable[..., Array]:
+def has_c_form(name: str, operands: Sequence[DType], dtype: DType) -> bool:
+    if all(each.kind != "c" for each in operands):
+        return True
+    return name in _COMPLEX_IN_C and (name != "cast" or dtype.kind == "c")
+
+
+def expression_in_c(name: str, operands: Sequence[str], kinds: Sequence[DType], dtype: DType) -> str:
+    """Return an elementwise function of C expressions, which have those dtypes."""
+    forms = _COMPLEX_IN_C if any(kind.kind == "c" for kind in kinds) else _IN_C
+    given = [f"float({x})" if kind in dtypes.HALVES else x for x, kind in zip(operands, kinds, strict=True)]
+    expression = forms[name].format(*given) if name in forms else f"{name}({', '.join(given)})"
+    return f"{C_NAMES[dtype]}({expression})" if dtype.kind == "c" else expression
+
+
+def step_function(name: str, dtype: DType, device: str) -> Callable[..., Array]:
+    """Return the function of arrays that does one step of a program."""
     if name == "cast":
         return operator.methodcaller("astype", dtype)
+    if name == "complex":
+        return lambda *pair: elementwise.joined(np.stack(np.broadcast_arrays(*pair), -1))
     if device == CPU:
         return _keep_on_host if name == "keep" else elementwise.function(name, CPU)
 
     def run(*given: Any) -> Array:
         if not any(map(devices.is_gpu_array, given)):
-            return np.asarray(_step_function(name, dtype, CPU)(*given))[()]
+            return np.asarray(step_function(name, dtype, CPU)(*given))[()]
         if name not in ("keep", "where"):
             return elementwise.function(name, device)(*given)
         xp = devices.xp_on(device)

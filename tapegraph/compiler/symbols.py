@@ -34,7 +34,7 @@ class Symbol(devices.VirtualArray):
 
     __slots__ = ("dtype", "function", "is_weak", "operands", "serial", "shape", "value")
     __array_ufunc__ = base = None
-    device_name = DEVICE
+    device_name, namespace = DEVICE, sys.modules[__name__]
     flags = types.SimpleNamespace(c_contiguous=True, writeable=False)
 
     def __init__(
@@ -69,6 +69,14 @@ class Symbol(devices.VirtualArray):
     @property
     def itemsize(self) -> int:
         return self.dtype.itemsize
+
+    @property
+    def real(self) -> "Symbol":
+        return call("real", self)
+
+    @property
+    def imag(self) -> "Symbol":
+        return call("imag", self)
 
     def astype(self, dtype: Any, **_: Any) -> "Symbol":
         return self if self.dtype == dtype else Symbol("cast", (self,), np.dtype(dtype), self.shape)

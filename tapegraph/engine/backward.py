@@ -71,7 +71,8 @@ def _run_tape(graph: Graph, gradients: Gradients, retain: bool, watch: Any, want
         useful = dependents(leading_to(tape, totals, oldest)[::-1], wanted)
     is_recorded = bool(state.graphs)
     inside = (*state.scope, _name_pass(graph)) if is_recorded else ()
-    offer = shortcut if not is_recorded and watch is None and wanted is None else None
+    tracer = state.tracer
+    offer = None if is_recorded or watch or tracer or wanted is not None else shortcut
     scratch: dict[Any, Any] = {}
     for index in _reached(tape, totals, oldest):
         record = tape[index]
@@ -99,6 +100,8 @@ def _run_tape(graph: Graph, gradients: Gradients, retain: bool, watch: Any, want
                     "Pass retain_graph=True to that one (create_graph=True if its result is to be "
                     "differentiated, as in a gradient penalty), or record a new graph"
                 )
+            if tracer is not None:
+                backward = tracer.closure_for(record, backward)
             if watch is not None:
                 watch.before(record, incoming)
             run, state.precision = _run_guarded if definition.calls_user_code else _run, record._precision

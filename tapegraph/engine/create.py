@@ -44,7 +44,8 @@ def tensor(
     with devices.use(devices.device_of(array)):
         moves = devices.device_of(array) != device
         array = array.astype(dtype, order="C", copy=not moves)
-    x = Tensor(devices.to_device(array, device))
+    tracer = local.state.tracer
+    x = Tensor(devices.to_device(array, device) if tracer is None else tracer.from_host(array, device))
     x.requires_grad, x.name = requires_grad, name
     return x
 
@@ -102,7 +103,10 @@ def as_tensor(value: Operand, device: str | None = None) -> Tensor:
 def from_array(array: Array, may_be_kept: bool) -> Tensor:
     """Return a tensor of an operand. If a closure may keep it, nothing would see the caller change it."""
     _announce(array)
-    return Tensor(pointwise.copy(_native(array)) if may_be_kept and local.state.graphs else _native(array))
+    array, state = _native(array), local.state
+    if state.tracer is not None:
+        return Tensor(state.tracer.operand(array, may_be_kept and bool(state.graphs)))
+    return Tensor(pointwise.copy(array) if may_be_kept and state.graphs else array)
 
 
 def device_among(values: Any) -> str | None:

@@ -60,7 +60,7 @@ class Gradients:
         elif node in self.totals:
             self._tiles.pop(node, None)
             total = self._total(node) if node.dtype in HALVES else self.totals[node]
-            if local.state.graphs:
+            if (state := local.state).graphs or state.tracer:
                 self.totals[node] = total + gradient
             elif (array := pointwise.add(total._array, gradient._array, node in self.owned)) is total._array:
                 self.totals[node] = total

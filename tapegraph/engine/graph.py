@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
-from tapegraph.backend import devices, dtypes
+from tapegraph.backend import dtypes
 from tapegraph.compiler import pointwise
 from tapegraph.engine import guards
 from tapegraph.engine.backward import backpropagate, dependents, index_after, leading_to
@@ -16,7 +16,7 @@ from tapegraph.engine.gradients import is_unshared
 from tapegraph.engine.node import FROZEN, LEAF, Node, new_key
 from tapegraph.engine.op import Result, declares, op
 from tapegraph.engine.record import Record
-from tapegraph.engine.state import local, open_graphs, recording_on
+from tapegraph.engine.state import library_on, local, open_graphs, recording_on
 from tapegraph.engine.storage import ReaderIndex
 from tapegraph.engine.tensor import Operand, Tensor
 from tapegraph.methods.graphs import GraphMethods
@@ -233,7 +233,8 @@ def seed_for(y: Tensor, grad: Operand | None, method: str) -> Tensor:
             raise RuntimeError(
                 f"{method}: expected a real loss, got {y.dtype}. Take abs or real, or pass grad="
             )
-        one = pointwise.one(y._array.dtype, y._device)
+        dtype, device = y._array.dtype, y._device
+        one = library_on(device).ones((), dtype) if local.state.tracer else pointwise.one(dtype, device)
         ones = Tensor(one.reshape(y.shape) if y._array.shape else one)
         if local.state.graphs:
             ones._own_node().name = Origin("gradient seed")
@@ -250,7 +251,7 @@ def seed_for(y: Tensor, grad: Operand | None, method: str) -> Tensor:
 def _gradient(value: Tensor | None, x: Tensor, _is_ours: bool) -> Result:
     """Return the gradient for `x` in memory of its own. It is recorded even if it is constant."""
     if value is None:
-        gradient = Tensor(devices.xp_on(x.device).zeros(x.shape, x.dtype))
+        gradient = Tensor(library_on(x.device).zeros(x.shape, x.dtype))
     else:
         gradient = Tensor(value._array) if _is_ours else value.copy()
     return gradient, (lambda gy: gy, None)

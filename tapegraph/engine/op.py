@@ -59,17 +59,18 @@ def op(forward: Any = None, /, *, higher_order: bool = False) -> Any:
     name = getattr(forward, "__name__", type(forward).__name__).lstrip("_")
     is_built_in = str(getattr(forward, "__module__", "")).startswith("tapegraph.")
     traits = {"calls_user_code": not is_built_in} | (getattr(forward, "_traits", {}) if is_built_in else {})
-    return _wrapper(
+    return from_definition(
         Definition(name, forward, inspect.signature(forward), higher_order, is_built_in, **traits)
     )
 
 
 def as_operator(function: Any, takes: Callable[[Any], bool]) -> Any:
     """Return a binary op as an operator, which gives NotImplemented unless it `takes` the operand."""
-    return _wrapper(function._definition, takes)
+    return from_definition(function._definition, takes)
 
 
-def _wrapper(definition: Definition, takes: Callable[[Any], bool] | None = None) -> Any:
+def from_definition(definition: Definition, takes: Callable[[Any], bool] | None = None) -> Any:
+    """Return the function that users call."""
     forward, is_built_in = definition.forward, definition.is_built_in
 
     # Every op pays for each line here and in `_record`, so the usual case makes no call that it can spare.
@@ -94,6 +95,10 @@ def _wrapper(definition: Definition, takes: Callable[[Any], bool] | None = None)
                     return call(*args, **kwargs)
             if noticed or state.listeners or len(open_graphs) > len(state.entered):
                 guards.before_reading(tensors, state)
+                if state.tracer is not None and (
+                    other := state.tracer.op_for(definition, tensors, bool(takes))
+                ):
+                    return other(*args, **kwargs)
             if not state.graphs:
                 if is_built_in:
                     return (forward(*args, **kwargs) if kwargs else forward(*args))[0]

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from tapegraph.backend.devices import Array
+from tapegraph.backend.devices import Array, xp_on
 from tapegraph.utils.contexts import Body, Context, restoring
 from tapegraph.utils.labels import Visit
 
 if TYPE_CHECKING:
     from tapegraph.engine.graph import Graph
+    from tapegraph.engine.record import Definition, Record
     from tapegraph.engine.tensor import Tensor
 
 
@@ -46,12 +48,40 @@ class Listener:
         """A module's attribute is set."""
 
 
+class Tracer:
+    """The hook by which a feature runs ops on arrays of its own, which put their work off."""
+
+    def op_for(self, definition: Definition, tensors: Sequence[Tensor], is_operator: bool) -> Any:
+        """Return what to call in place of an op, or None."""
+        raise NotImplementedError
+
+    def closure_for(self, record: Record, backward: Any) -> Any:
+        """Return what to call in place of a record's closure, or its tuple of them."""
+        raise NotImplementedError
+
+    def library(self, device: str) -> Any:
+        """Return the module, such as NumPy, that is to make new arrays."""
+        raise NotImplementedError
+
+    def from_host(self, array: Array, device: str) -> Array:
+        """Return a new row-major array on that device."""
+        raise NotImplementedError
+
+    def operand(self, array: Array, needs_copy: bool) -> Array:
+        """Return the array for a tensor of a raw operand."""
+        raise NotImplementedError
+
+    def data_of(self, array: Array) -> Array:
+        """Return what `x.data` is to give."""
+        raise NotImplementedError
+
+
 class State:
     """One thread's settings. Every op reads them, so they are slots of a plain object."""
 
     __slots__ = (
         *("entered", "graphs", "in_backward", "is_numpy_code", "is_paused"),
-        *("listeners", "precision", "scope", "watch"),
+        *("listeners", "precision", "scope", "tracer", "watch"),
     )
 
     def __init__(self) -> None:
@@ -63,6 +93,7 @@ class State:
         self.scope: tuple[str, ...] = ()
         self.precision: str | None = None  # autocast's
         self.listeners: tuple[Listener, ...] = ()
+        self.tracer: Tracer | None = None  # which must also be among the listeners
         self.watch: Any = None  # runs each op for a graph that profiles or checks for NaN
 
 
@@ -75,6 +106,11 @@ local = _Local()
 
 # The keys of the graphs that are open in any thread.
 open_graphs: set[int] = set()
+
+
+def library_on(device: str) -> Any:
+    """Return the module, such as NumPy or CuPy, that is to make a new tensor's array."""
+    return xp_on(device) if (tracer := local.state.tracer) is None else tracer.library(device)
 
 
 def is_tracked(x: Tensor) -> bool:

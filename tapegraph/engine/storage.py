@@ -70,10 +70,10 @@ def version_of(array: Array) -> int:
 def before_write(arrays: Iterable[Array], preserves: bool = False) -> None:
     """Announce a write. With `preserves`, closures first get copies of what they keep in that memory."""
     for array in arrays:
-        for listener in local.state.listeners:
-            listener.on_write(array)
         if preserves:
             _preserve(owner_of(array))
+        for listener in local.state.listeners:
+            listener.on_write(array)
 
 
 def after_write(storages: Sequence[Storage], only: Node | None = None) -> None:
@@ -178,7 +178,8 @@ def _preserve(owner: Array) -> None:
     snapshots = [x for _, _, x in found if x is not None and x._synced == SNAPSHOT]
     arrays = {id(x._array): x._array for x in snapshots}
     with devices.use(devices.device_of(owner)):
-        if sum([array.nbytes for array in arrays.values()]) > owner.nbytes:  # as for a stencil's slices
+        are_real = not any(isinstance(x, devices.VirtualArray) for x in (owner, *arrays.values()))
+        if are_real and sum([x.nbytes for x in arrays.values()]) > owner.nbytes:  # as for a stencil's slices
             whole = Layout.of(owner).copy_of(owner)
             copies = {
                 key: restrided(whole, Region.of(array, owner).offset, Layout.of(array), array.dtype)

@@ -75,13 +75,15 @@ class Tensor(ArrayMethods, WriteMethods, Conversions):
 
         Setting it makes the tensor hold another array of the same shape and dtype.
         """
-        for listener in local.state.listeners:
+        if not (state := local.state).listeners:
+            return self._array
+        for listener in state.listeners:
             listener.on_use(self)
-        return self._array
+        return self._array if state.tracer is None else state.tracer.data_of(self._array)
 
     @data.setter
     def data(self, values: Array) -> None:
-        if values is self._array:  # `x.data -= step` has already written
+        if values is self.data:  # `x.data -= step` has already written
             return
         array = self._conform(values, converts=False)
         if (array.shape, array.dtype) != (self.shape, self.dtype):

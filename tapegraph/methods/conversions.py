@@ -104,7 +104,10 @@ class Conversions:
         """Return `values` as an array on this tensor's device and, if it `converts`, in its dtype."""
         if converts and not isinstance(values, Conversions) and not devices.is_array(values):
             return tg.tensor(values, self.dtype, self._device)._array
-        array = tg.engine.create.as_tensor(values, self._device).data
+        x = tg.engine.create.as_tensor(values, self._device)
+        for listener in local.state.listeners:
+            listener.on_use(x)
+        array = x._array
         if not converts:
             return array
         dtypes.require_same_field(array.dtype, self.dtype)

@@ -12,7 +12,7 @@ from tapegraph.backend.devices import CPU
 from tapegraph.backend.dtypes import INEXACT, DType, float32, float64
 from tapegraph.compiler import pointwise, symbols
 from tapegraph.engine.create import as_tensor, device_among, holds_complex, tensor
-from tapegraph.engine.state import local
+from tapegraph.engine.state import library_on, local
 from tapegraph.engine.tensor import Operand, Tensor, tensor_on
 
 _specialised: dict[tuple[Any, ...], Callable[..., Any] | None] = {}
@@ -80,7 +80,7 @@ def as_arrays(operands: Sequence[Operand]) -> list[devices.Array]:
 
 
 def _number(value: complex, dtype: DType, device: str) -> devices.Array:
-    return devices.xp_on(device).full((), dtypes.accumulator(dtype).type(value)).astype(dtype, copy=False)
+    return library_on(device).full((), dtypes.accumulator(dtype).type(value)).astype(dtype, copy=False)
 
 
 def apply(
@@ -93,12 +93,16 @@ def apply(
     # Most calls have only float tensors and Python numbers. Their kinds settle everything but the values.
     key: Any
     if not isinstance(a, Tensor):
-        key = (name, b._device, type(a), (y := b._array).dtype) if isinstance(b, Tensor) else (name, None)
+        key = (
+            (name, b._device, type(y := b._array), type(a), y.dtype)
+            if isinstance(b, Tensor)
+            else (name, None, None)
+        )
         x = a
     elif isinstance(b, Tensor):
-        key = name, a._device, (x := a._array).dtype, (y := b._array).dtype
+        key = name, a._device, type(x := a._array), x.dtype, (y := b._array).dtype
     else:
-        key, y = (name, a._device, (x := a._array).dtype, type(b)), b
+        key, y = (name, a._device, type(x := a._array), x.dtype, type(b)), b
     try:
         run = _specialised[key]
     except KeyError:
@@ -116,11 +120,11 @@ def apply(
         raise
 
 
-def _specialise(name: str, device: str | None, *kinds: Any) -> Callable[..., Any] | None:
+def _specialise(name: str, device: str | None, array_type: Any, *kinds: Any) -> Callable[..., Any] | None:
     """Return the function for operands of these dtypes and types, or None if they need `promote`."""
     kinds = tuple([kind for kind in kinds if kind is not types.EllipsisType])
     if len(kinds) == 2 and not NUMPY_SCALARS.keys().isdisjoint(kinds):
-        run = _specialise(name, device, *[NUMPY_SCALARS.get(kind, kind) for kind in kinds])
+        run = _specialise(name, device, array_type, *[NUMPY_SCALARS.get(kind, kind) for kind in kinds])
         if run is None:
             return None
         if kinds[0] in NUMPY_SCALARS:
@@ -128,7 +132,7 @@ def _specialise(name: str, device: str | None, *kinds: Any) -> Callable[..., Any
         return lambda a, b: run(a, b.item())
     strong = [kind for kind in kinds if not isinstance(kind, type)]
     numbers = {kind for kind in kinds if isinstance(kind, type)}
-    if device is None or device in devices.virtual_devices:
+    if device is None or issubclass(array_type, devices.VirtualArray):
         return None
     if not INEXACT.issuperset(strong) or not numbers <= {int, float, complex}:
         return None

@@ -7,11 +7,12 @@ of these CUDA graphs, and each reserves the memory of a whole step.
 
 import functools
 from collections.abc import Callable, Hashable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 
 from tapegraph.backend import copying, devices, recording
+from tapegraph.backend.common import ALIGNMENT
 from tapegraph.backend.devices import CPU
 from tapegraph.engine import storage
 from tapegraph.engine.closures import held_by
@@ -29,7 +30,6 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _MAX_REPLAYS, _MAX_WARM_UPS = 8, 32
-_ALIGNMENT = 256  # bytes; the most that any kernel's choice depends on
 
 
 def capture(step: Callable[P, R]) -> Callable[..., R]:
@@ -46,37 +46,58 @@ def capture(step: Callable[P, R]) -> Callable[..., R]:
     """
     if not callable(step):
         raise TypeError(f"capture: expected a function, got {type(step).__name__}")
-    replays: list[tuple[Hashable, Replay]] = []  # the last used comes first
-    warm_ups: list[tuple[Hashable, StepNotes]] = []
+    cache = StepCache(_warm_up, _record)
 
     @functools.wraps(step, updated=())
     def captured(*args: Any, **kwargs: Any) -> Any:
-        call = _Call(step, args, kwargs)
-        if local.state.graphs or recording.local.step is not None:  # an outer graph or step needs its ops
-            return call(call.inputs)
-        with devices.use(call.device):
-            found = _find_and_promote(replays, call.key, Replay.is_valid)
-            if (
-                found is None
-                and (warm_up := _find_and_promote(warm_ups, call.key, StepNotes.guards_hold)) is not None
-            ):
-                del replays[_MAX_REPLAYS - 1 :]
-                del warm_ups[0]  # `_find_and_promote` has put it first
-                found = Replay(call, call.inputs, warm_up)
-                replays.insert(0, (call.key, found))
-            if found is not None:
-                return map_leaves(_copied, found(call.inputs))
-            notes, results = _warm_up(call)
-            if _is_replayable(notes, call.inputs):
-                notes.drop_old_gradients()
-                notes.run.used.clear()
-                warm_ups[:] = [(call.key, notes), *warm_ups[: _MAX_WARM_UPS - 1]]
-            return map_leaves(_copied, results)
+        call = Call(step, args, kwargs)
+        return call(call.inputs) if is_nested() else cache(call)
 
     return captured
 
 
-class _Call:
+def is_nested() -> bool:
+    """Return whether an outer graph or step needs the ops of a call, which must then be a plain one."""
+    return bool(local.state.graphs) or recording.local.step is not None
+
+
+class Recorded(NamedTuple):
+    is_valid: Callable[[], bool]
+    replay: Callable[["Call"], Any]  # gives the results
+
+
+class StepCache:
+    """The warm-up runs and the recordings of one step. `warm_up` gives its notes and its results."""
+
+    def __init__(
+        self,
+        warm_up: Callable[["Call"], tuple[StepNotes, Any]],
+        record: Callable[["Call", StepNotes], Recorded],
+    ) -> None:
+        self._warm_up, self._record = warm_up, record
+        self._recordings: list[tuple[Hashable, Recorded]] = []  # the last used comes first
+        self._warm_ups: list[tuple[Hashable, StepNotes]] = []
+
+    def __call__(self, call: "Call") -> Any:
+        recordings, warm_ups = self._recordings, self._warm_ups
+        with devices.use(call.device):
+            found = _find_and_promote(recordings, call.key, lambda each: each.is_valid())
+            if found is None and (notes := _find_and_promote(warm_ups, call.key, StepNotes.guards_hold)):
+                del recordings[_MAX_REPLAYS - 1 :]
+                del warm_ups[0]  # `_find_and_promote` has put it first
+                found = self._record(call, notes)
+                recordings.insert(0, (call.key, found))
+            if found is not None:
+                return found.replay(call)
+            notes, results = self._warm_up(call)
+            if _is_replayable(notes, call.inputs):
+                notes.drop_old_gradients()
+                notes.run.used.clear()
+                warm_ups[:] = [(call.key, notes), *warm_ups[: _MAX_WARM_UPS - 1]]
+            return results
+
+
+class Call:
     """One call of a step.
 
     `inputs` is the tensors whose values may differ between replays, and `key` is everything that must be the
@@ -92,9 +113,10 @@ class _Call:
         self.device = on_device[0] if on_device else devices.get_default_device()
         if self.device != CPU and any(map(_is_foreign, given)):  # a replay could not follow its values
             self._arguments = map_leaves(lambda x: asarray(x).data if _is_foreign(x) else x, self._arguments)
+        self.has_only_host_arrays = not on_device and any(map(devices.is_array, given))
         self.inputs: list[Tensor] = []
         self._places: dict[int, int] = {}  # by id
-        self._from_arrays: list[int] = []  # the places of the inputs that came as raw arrays
+        self.from_arrays: list[int] = []  # the places of the inputs that came as raw arrays
         self.key = (
             self.device,
             local.state.precision,
@@ -109,7 +131,7 @@ class _Call:
             if (place := self._places.setdefault(id(value), len(self.inputs))) == len(self.inputs):
                 self.inputs.append(value if isinstance(value, Tensor) else as_tensor(value, self.device))
                 if not isinstance(value, Tensor):
-                    self._from_arrays.append(place)
+                    self.from_arrays.append(place)
             x = self.inputs[place]
             return place, x is value, x.shape, x.dtype, x.device
         if isinstance(value, dict):
@@ -127,29 +149,34 @@ class _Call:
         args, kwargs = map_leaves(
             lambda x: inputs[self._places[id(x)]] if id(x) in self._places else x, self._arguments
         )
-        stand_ins = [inputs[place] for place in self._from_arrays]
+        stand_ins = [inputs[place] for place in self.from_arrays]
         with standing_for_arrays(stand_ins, len(stand_ins) == len(inputs)):
             return self._step(*args, **kwargs)
 
 
-def _warm_up(call: _Call) -> tuple[StepNotes, Any]:
+def _warm_up(call: Call) -> tuple[StepNotes, Any]:
     """Make a plain call, on arguments that are laid out as a replay's are.
 
     A layout decides the order of sums. A resumed run warms up where an unbroken one replays, and must get
     the same bits.
     """
-    inputs = [x if _has_replay_layout(x) else Tensor(copying.copy(x._array)) for x in call.inputs]
+    inputs = [x if has_replay_layout(x) else Tensor(copying.copy(x._array)) for x in call.inputs]
     notes = StepNotes(call.device)
     with notes.collecting():
         results = call(inputs)
     for x, own in zip(call.inputs, inputs, strict=True):
         if own is not x and storage.version_of(own._array):
             x.assign(own)
-    return notes, results
+    return notes, map_leaves(copied, results)
 
 
-def _has_replay_layout(x: Tensor) -> bool:
-    return x._device == CPU or (x._array.flags.c_contiguous and not x._array.data.ptr % _ALIGNMENT)
+def _record(call: Call, warm_up: StepNotes) -> Recorded:
+    replay = Replay(call, call.inputs, warm_up)
+    return Recorded(replay.is_valid, lambda call: map_leaves(copied, replay(call.inputs)))
+
+
+def has_replay_layout(x: Tensor) -> bool:
+    return x._device == CPU or (x._array.flags.c_contiguous and not x._array.data.ptr % ALIGNMENT)
 
 
 def _is_foreign(value: Any) -> bool:
@@ -186,7 +213,7 @@ def _is_replayable(notes: StepNotes, inputs: list[Tensor]) -> bool:
     return True
 
 
-def _copied(result: Any) -> Any:
+def copied(result: Any) -> Any:
     if isinstance(result, Tensor):
         return Tensor(copying.copy(result._array))
     if devices.is_array(result):

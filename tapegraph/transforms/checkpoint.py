@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 from tapegraph.backend import devices, dtypes, recording
 from tapegraph.backend.devices import owner_of
+from tapegraph.compiler import lazy
 from tapegraph.engine import storage
 from tapegraph.engine.closures import held_by
 from tapegraph.engine.graph import Graph
@@ -247,6 +248,8 @@ def _samples_of(record: Record, seen: dict[int, object]) -> list[samples.Sample]
         return backward.call.held_at(backward.which, backward.place)
     found = []
     for array, x in held_by(backward, seen):
+        if type(array) is lazy.LazyArray:  # a sample would keep it from being fused; the results are compared
+            continue
         if x is not None:
             found.append(samples.spread(array))
         if array.dtype.kind in "biu" and (x is not None or record._definition.keeps_nothing):
@@ -255,10 +258,10 @@ def _samples_of(record: Record, seen: dict[int, object]) -> list[samples.Sample]
 
 
 def _sums_of(result: Any, start: int) -> list[samples.Sample]:
-    """Return samples of the float tensors in a result that were made since the key `start`."""
-    held = () if recording.capturing() else held_by(result, {})
-    return [
-        samples.sums(array)
-        for array, x in held
-        if x is not None and x._key > start and x.dtype in dtypes.INEXACT
-    ]
+    """Return samples of the float tensors in a result that were made since the key `start`.
+
+    Lazy ones are stored, or they would keep all that they are made from.
+    """
+    made = [array for array, x in held_by(result, {}) if x is not None and x._key > start]
+    lazy.store(made)
+    return [] if recording.capturing() else [samples.sums(x) for x in made if x.dtype in dtypes.INEXACT]

@@ -56,6 +56,7 @@ class Replay:
                 module.training = mode
         notes.drop_old_gradients()
         written = notes.run.kept["written"] = _alive(notes.written)
+        self._written = set(map(id, written))
         self._storages = list(map(storage.storage_of, written))
         self._written_inputs = [
             i for i, x in enumerate(self._inputs) if any(x._array is each for each in written)
@@ -85,6 +86,10 @@ class Replay:
                     raise _cannot_capture(error) from error
                 raise
         return results
+
+    def writes(self, array: Array) -> bool:
+        """Return whether the step writes into the memory in which that array lies."""
+        return id(devices.owner_of(array)) in self._written
 
     def is_valid(self) -> bool:
         """Return whether a replay would still do what a plain call does."""

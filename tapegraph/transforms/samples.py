@@ -9,6 +9,7 @@ import numpy as np
 from tapegraph.backend import copying, devices, dtypes
 from tapegraph.backend.devices import Array, Shape
 from tapegraph.backend.elementwise import parts, widen
+from tapegraph.compiler import lazy
 
 _MAX_ELEMENTS = 256
 _BINS = 251  # a prime, so that no axis lines up with them
@@ -28,7 +29,7 @@ def spread(array: Array) -> Sample:
 
 def sums(array: Array) -> Sample:
     """Sample `array` by partial sums, to which every element adds."""
-    array = parts(array)
+    array = parts(lazy.concrete(array))
     with devices.use(devices.device_of(array)), np.errstate(all="ignore"):
         flat, whole = copying.reshape(widen(array), (array.size,)), array.size // _BINS * _BINS
         pieces = [flat[:whole].reshape(-1, _BINS).sum(0), flat[whole:]]

@@ -40,6 +40,9 @@ class StepNotes(Listener):
         self.modes: dict[int, tuple[Any, bool]] = {}  # by id: a module, and whether it began in training
         self.gradients: dict[int, FirstGradient] = {}  # by the leaf's id
         self.first_gradients: list[tuple[Tensor, Tensor | None]] = []  # until `drop_old_gradients`
+        self.must_copy = (
+            False  # for `compile`: whether raw code changed an array that fused work still needed
+        )
         self.written: list[weakref.ref[Array]] = []
 
     @restoring

@@ -16,6 +16,7 @@ from tapegraph.backend.elementwise import cast, widen
 from tapegraph.backend.launcher import Kernel
 from tapegraph.backend.plans import Operands, planned
 from tapegraph.backend.regions import Footprint
+from tapegraph.compiler import lazy
 from tapegraph.kernels.indexing import bounds, embedding
 from tapegraph.kernels.segments import grouping
 
@@ -133,25 +134,28 @@ class Selection:
         """Return the selected elements. Those of a basic index are a view, unless `copy` or a scalar."""
         if not self._arrays:
             return copying.copy(x[self._index]) if copy or self._is_scalar else x[self._index]
+        if type(x) is lazy.LazyArray:
+            return x.namespace.on_real(self.gather, x)
         return self._to_result(self._view(x)[tuple(self._arrays)])
 
     def set(self, x: Array, values: Array) -> None:
         """Write `values` into `x`. At a repeated index the last value stays."""
-        view = self._view(x)
         if not self._arrays:
+            view = x[self._index]
             copying.write(view, _broadcast(values, view.shape))
             return
+        values, view = lazy.concrete(values), self._view(lazy.pinned(x))
         devices.require_writable(x)
         rows = self._as_rows(values, view)
         self._put(view, rows.copy() if self._distinct else rows[self._last_writers(view)])
 
     def clear(self, x: Array) -> None:
         """Write zeros into `x`."""
-        view = self._view(x)
         if self._arrays:
-            view[tuple(self._arrays)] = devices.xp_of(x).zeros((), x.dtype)
+            view = self._view(lazy.pinned(x))
+            view[tuple(self._arrays)] = devices.xp_of(view).zeros((), x.dtype)
         else:
-            copying.write(view, None)
+            copying.write(x[self._index], None)
 
     def add(self, x: Array, values: Array) -> None:
         """Add `values` into `x`. At a repeated index they sum."""
@@ -161,7 +165,7 @@ class Selection:
                 view, values if values.shape == view.shape else _broadcast(values, view.shape), True
             )
             return
-        view = self._view(x)
+        values, view = lazy.concrete(values), self._view(lazy.pinned(x))
         devices.require_writable(x)
         if self._add_as_embedding(view, values):
             return
@@ -186,8 +190,10 @@ class Selection:
         # The plan depends on where the values go, so it is not worth making for each of many small parts.
         if values.dtype == dtype and is_large(values, math.prod(self._shape)) and self._is_box:
             return _among_zeros((values,), self)
-        with devices.use(device := devices.device_of(values)):
-            self.add(y := devices.xp_on(device).zeros(self._shape, dtype), values)
+        if self._arrays and type(values) is lazy.LazyArray:
+            return values.namespace.on_real(lambda real: self.among_zeros(real, dtype), values)
+        with devices.use(devices.device_of(values)):
+            self.add(y := devices.xp_of(values).zeros(self._shape, dtype), values)
         return y
 
     def misses(self, other: "Selection") -> bool:
@@ -218,9 +224,9 @@ class Selection:
         """
         if self._distinct:
             return None
-        view = self._view(x)
+        view = self._view(lazy.concrete(x))
         writers = self._last_writers(view)
-        mask = writers == devices.xp_of(x).arange(len(writers))
+        mask = writers == devices.xp_of(writers).arange(len(writers))
         return self._to_result(mask.reshape(self._arrays[0].shape + (1,) * (view.ndim - len(self._axes))))
 
     def _view(self, x: Array) -> Array:

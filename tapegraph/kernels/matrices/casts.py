@@ -3,19 +3,19 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from tapegraph.backend import driver, dtypes, launcher
+from tapegraph.backend import devices, driver, dtypes
 from tapegraph.backend.common import WIDEST_ACCESS
 from tapegraph.backend.devices import Array
 from tapegraph.backend.dtypes import DType
 from tapegraph.backend.plans import Operands, planned
-from tapegraph.compiler import pointwise
+from tapegraph.compiler import lazy, pointwise
 
 _RUN, _MAX_ARRAYS = 8, 3
 
 
 def together(arrays: Sequence[Array], dtype: DType) -> Sequence[Array]:
     """Return arrays of one device in a 16-bit dtype."""
-    if len(arrays) > 1 and launcher.launches(arrays[0]):
+    if len(arrays) > 1 and devices.device_of(arrays[0]) != devices.CPU:
         return _together(arrays, dtype)
     return [pointwise.cast(x, dtype, False) for x in arrays]
 
@@ -41,6 +41,8 @@ def _together(operands: Operands, dtype: DType) -> Callable[[Operands], Sequence
 
 
 def _fits(x: Array) -> bool:
+    if type(x) is lazy.LazyArray:  # whose conversion is fused with what makes it
+        return False
     return bool(
         x.dtype == dtypes.float32 and x.size and x.flags.c_contiguous and not x.data.ptr % WIDEST_ACCESS
     )

@@ -13,7 +13,7 @@ from tapegraph.backend.devices import Array, Shape
 from tapegraph.backend.dtypes import DType
 from tapegraph.backend.elementwise import cast, joined, parts, widen
 from tapegraph.backend.plans import Operands, planned
-from tapegraph.compiler import fused, symbols
+from tapegraph.compiler import fused, lazy, symbols
 from tapegraph.compiler.programs import Program, chunks, part_of
 
 _HOW = {"sum": "sum", "mean": "sum", "max": "max", "min": "min"}
@@ -26,6 +26,8 @@ def reduce(x: Array, method: str, axes: Shape, keepdims: bool = False) -> Array:
 
     A float keeps its dtype, though 16-bit ones are reduced in float32.
     """
+    if type(x) is lazy.LazyArray:
+        return lazy.reduce(x, method, axes, keepdims)
     if x.dtype not in dtypes.INEXACT or type(x) is symbols.Symbol:
         return getattr(x, method)(axis=axes, keepdims=keepdims)
     options = {}
@@ -57,8 +59,13 @@ def sums(
 ) -> fused.Work:
     """Sum the results of `fused.apply` along `axes`, which are kept, and divide by `divisor`."""
     program, shape, like = fused.traced(operands, function, settings)
+    if lazy.among(operands):
+        return lambda given: [
+            cast(reduce(widen(y), "sum", axes, True) / divisor, y.dtype)
+            for y in fused.apply(given, function, *settings)
+        ]
     if 0 in shape:
-        kept, device = _kept(shape, axes), devices.device_of(like)
+        kept, device = lazy.kept_shape(shape, axes), devices.device_of(like)
         return lambda _: [devices.xp_on(device).zeros(kept, dtype) for dtype in program.dtypes]
     if not launcher.launches(like):
         work = functools.partial(_sums_on_host, program, shape, axes, divisor)
@@ -92,7 +99,10 @@ def _sums_on_host(
     if math.prod(shape) <= CACHED_ELEMENTS:
         return [np.asarray(total / divisor) for total in _sums_of_chunk(program, given, shape, axes)]
     given = [x[(None,) * (len(shape) - x.ndim)] for x in given]
-    whole, totals = np.broadcast_to(0, shape), [np.zeros(_kept(shape, axes)) for _ in program.dtypes]
+    whole, totals = (
+        np.broadcast_to(0, shape),
+        [np.zeros(lazy.kept_shape(shape, axes)) for _ in program.dtypes],
+    )
     for part in chunks(shape):
         found = _sums_of_chunk(program, [part_of(x, part) for x in given], part_of(whole, part).shape, axes)
         for total, more in zip(totals, found, strict=True):
@@ -106,10 +116,6 @@ def _sums_of_chunk(program: Program, given: list[Array], shape: Shape, axes: Sha
         reduce(np.asarray(y if y.shape == shape else np.broadcast_to(y, shape), order="C"), "sum", axes, True)
         for y in (values if len(program.dtypes) > 1 else [values])
     ]
-
-
-def _kept(shape: Shape, axes: Shape) -> Shape:
-    return tuple([1 if axis in axes else n for axis, n in enumerate(shape)])
 
 
 def _serial_adds(x: Array, axes: Shape) -> int:

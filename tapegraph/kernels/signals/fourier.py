@@ -10,7 +10,7 @@ from tapegraph.backend import copying, cufft, dtypes
 from tapegraph.backend.common import WIDEST_ACCESS
 from tapegraph.backend.devices import Array, Shape
 from tapegraph.backend.dtypes import DType
-from tapegraph.compiler import fused
+from tapegraph.compiler import fused, lazy
 
 _NORMS = {0: "backward", 0.5: "ortho", 1: "forward"}  # by power, for the forward direction
 _WORTH_THREADS = 2**16  # elements
@@ -18,6 +18,9 @@ _WORTH_THREADS = 2**16  # elements
 
 def transform(z: Array, axes: Shape, is_inverse: bool, power: float) -> Array:
     """Return the transform of complex numbers along distinct axes."""
+    if type(z) is lazy.LazyArray:  # whose scaling is fused with what follows
+        y = z.namespace.on_real(lambda real: transform(real, axes, is_inverse, 0), z)
+        return y * math.prod([z.shape[axis] for axis in axes]) ** -float(power)
     if isinstance(z, np.ndarray):
         return _on_host("ifftn" if is_inverse else "fftn", z, power, axes=axes)
     for start in range(0, len(axes), cufft.MAX_AXES):

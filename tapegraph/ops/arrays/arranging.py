@@ -12,6 +12,7 @@ from tapegraph.backend.devices import Shape
 from tapegraph.backend.moves import Move
 from tapegraph.backend.plans import Operands, planned
 from tapegraph.backend.regions import Region
+from tapegraph.compiler.lazy import LazyArray
 from tapegraph.engine import gradients
 from tapegraph.engine.create import as_tensor, device_among
 from tapegraph.engine.node import Node
@@ -38,7 +39,7 @@ def roll(x: Operand, shift: int | Sequence[int], axis: Axes = None) -> Result:
 
     def backward(gy: Tensor) -> Tensor | gradients.Patch:
         back = tuple(map(operator.neg, shifts))
-        if local.state.graphs or axes is None or gy._array.dtype.kind == "c":
+        if local.state.graphs or local.state.tracer or axes is None or gy._array.dtype.kind == "c":
             return roll(gy, back, axes)
         return _Rolled(gy, back, axes)
 
@@ -66,6 +67,8 @@ def _roll(arrays: Operands, shifts: Shape, axes: Shape | None) -> copying.Maker:
     shape, size = x.shape, x.size
     if axes is None:
         return lambda given: _roll((copying.reshape(given[0], (size,)),), shifts, (0,)).reshape(shape)
+    if type(x) is LazyArray:
+        return lambda given: given[0].rolled(_by_axis(len(shape), shifts, axes))
     return copying.assembling(arrays, _rolled_pieces(shape, shifts, axes), shape, x)
 
 
@@ -74,14 +77,19 @@ def _add_rolled(arrays: Operands, shifts: Shape, axes: Shape) -> Move:
     return copying.placing(arrays, _rolled_pieces(arrays[0].shape, shifts, axes), adds=True)
 
 
-def _rolled_pieces(shape: Shape, shifts: Shape, axes: Shape) -> list[copying.Piece]:
+def _by_axis(ndim: int, shifts: Shape, axes: Shape) -> list[int]:
+    """Return the total shift along each axis."""
     if 1 not in (len(shifts), len(axes)) and len(shifts) != len(axes):
         raise ValueError(f"expected a shift for each axis, or one for all, got {shifts} for {axes}")
-    totals = [0] * len(shape)
+    totals = [0] * ndim
     for step, axis in zip(shifts * len(axes), axes * len(shifts) if len(axes) == 1 else axes, strict=False):
-        totals[checks.one_axis(axis, len(shape))] += step
+        totals[checks.one_axis(axis, ndim)] += step
+    return totals
+
+
+def _rolled_pieces(shape: Shape, shifts: Shape, axes: Shape) -> list[copying.Piece]:
     runs = [[(slice(None), slice(None))]] * len(shape)  # for each axis, where to put and what to take
-    for axis, total in enumerate(totals):
+    for axis, total in enumerate(_by_axis(len(shape), shifts, axes)):
         if shape[axis] and (k := total % shape[axis]):
             runs[axis] = [(slice(k, None), slice(-k)), (slice(k), slice(-k, None))]
     return copying.crossed(runs)

@@ -8,6 +8,7 @@ import numpy as np
 from tapegraph.backend import devices, dtypes
 from tapegraph.backend.dtypes import DType, DTypeLike
 from tapegraph.engine.create import as_tensor, tensor
+from tapegraph.engine.state import library_on
 from tapegraph.engine.tensor import Operand, Tensor
 from tapegraph.ops import checks
 from tapegraph.utils.errors import named
@@ -35,7 +36,7 @@ def construct(
 
 
 def _array_function(name: str) -> Callable[[devices.Shape, DType, str], Any]:
-    return lambda shape, dtype, device: getattr(devices.xp_on(device), name)(shape, dtype)
+    return lambda shape, dtype, device: getattr(library_on(device), name)(shape, dtype)
 
 
 @named

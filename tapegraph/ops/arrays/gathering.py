@@ -154,7 +154,7 @@ class _Rows(gradients.Patch):
         if buffer is None:
             with devices.use(node.device):
                 buffer = Tensor(devices.xp_on(node.device).zeros(node.shape, node.dtype))
-        given = buffer._array, self.values._array, self.ids
+        given = buffer.data, self.values._array, self.ids
         if not local.state.graphs and kernels.add_rows(given, self.padding_idx, self.averages):
             return buffer
         # The same in ops, which can be differentiated.

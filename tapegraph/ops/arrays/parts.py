@@ -15,7 +15,7 @@ from tapegraph.backend.regions import Layout, Region
 from tapegraph.engine import gradients
 from tapegraph.engine.node import Node
 from tapegraph.engine.op import Result, declares, op
-from tapegraph.engine.state import local
+from tapegraph.engine.state import library_on, local
 from tapegraph.engine.tensor import Tensor
 from tapegraph.kernels.indexing.selection import Selection
 from tapegraph.ops.elementwise.compare import keep
@@ -48,14 +48,14 @@ class Patch(gradients.Patch):
         part, values = self.part, self.values
         is_recorded = bool(local.state.graphs)
         if buffer is None and part.region is None and not is_recorded:
-            return Tensor(part.selection.among_zeros(values.data, node.dtype))
+            return Tensor(part.selection.among_zeros(values._array, node.dtype))
         with devices.use(node.device):
             if buffer is None:
-                buffer = Tensor(devices.xp_on(node.device).zeros(node.shape, node.dtype))
+                buffer = Tensor(library_on(node.device).zeros(node.shape, node.dtype))
             buffer = part.ready(buffer)
             if is_recorded:
                 return change(buffer, part, values, adds=True)
-            part.selection.add(part.view(buffer._array), values.data)
+            part.selection.add(part.view(buffer._array), values._array)
         return buffer
 
     def place(self) -> tuple[Selection, int] | None:

@@ -10,7 +10,9 @@ from typing import Any
 import numpy as np
 
 from tapegraph.backend import devices, dtypes
+from tapegraph.backend.devices import Array
 from tapegraph.backend.regions import Footprint, Region
+from tapegraph.compiler import lazy
 from tapegraph.engine import guards, storage
 from tapegraph.engine.create import as_tensor, tensor
 from tapegraph.engine.node import FROZEN, LEAF, RESULT, new_key
@@ -49,20 +51,28 @@ def write(x: Tensor, index: Any, values: Operand, adds: bool = False) -> None:
         aliases.note_write(root)
     else:
         # NumPy code does not know which of its arrays are tracked, so there every write preserves.
+        array = _source_for(x, values._array)
         storage.before_write([x._array], preserves=state.is_numpy_code and bool(state.graphs))
         with devices.use(x._device):
             dtype = dtypes.accumulator(x.dtype) if adds else x.dtype
-            (selection.add if adds else selection.set)(x._array, values._array.astype(dtype, copy=False))
+            (selection.add if adds else selection.set)(x._array, array.astype(dtype, copy=False))
         if root._kind == RESULT:
             root._own_node().edited = new_key()
     x._snapshot = root._snapshot = None  # they may have moved to copies, which only closures should keep
     storage.after_write([storage.storage_of(x._array)])
 
 
+def _source_for(x: Tensor, array: Array) -> Array:
+    """Return what to write. For real memory it is computed now, while the old values are still there."""
+    return array if type(x._array) is lazy.LazyArray else lazy.concrete(array)
+
+
 def assign(x: Tensor, values: Operand) -> None:
     """Overwrite `x` without recording it. Its gradient stays that of its old values."""
-    array = x._conform(values)
-    storage.before_write([x.data])
+    array = _source_for(x, x._conform(values))
+    for listener in local.state.listeners:
+        listener.on_use(x)
+    storage.before_write([x._array])
     with devices.use(x._device):
         select(x, ...).set(x._array, array)
     storage.after_write([storage.storage_of(x._array)])

@@ -4,7 +4,6 @@ The gradient of a real loss for z = a + ib is dL/da + i dL/db. So a complex-diff
 incoming gradient by the conjugate of its derivative.
 """
 
-from tapegraph.backend import elementwise
 from tapegraph.engine.create import as_tensor
 from tapegraph.engine.op import Result, declares, op
 from tapegraph.engine.tensor import Operand, Tensor
@@ -29,7 +28,7 @@ def conj(x: Operand) -> Result:
 def real(x: Operand) -> Result:
     """A view of the real part."""
     x = as_tensor(x)
-    return x._view(elementwise.function("real", x.device)(x.data) if is_complex(x) else x.data), same
+    return x._view(x.data.real if is_complex(x) else x.data), same
 
 
 @op(higher_order=True)
@@ -39,4 +38,4 @@ def imag(x: Operand) -> Result:
     x = as_tensor(x)
     if not is_complex(x):
         return zeros_like(x), flat
-    return x._view(elementwise.function("imag", x.device)(x.data)), Rule(lambda gy: gy * 1j)
+    return x._view(x.data.imag), Rule(lambda gy: gy * 1j)

@@ -57,16 +57,23 @@ class Rule:
             return self._in_ops(gy)
         if len(self.values) == 1 and type(x := self.values[0]) is Tensor:  # most rules
             operands: Any = x._array, gy._array
-            key: Any = id(self.formula.__code__), type(self), gy._device, x._array.dtype, gy._array.dtype
+            key: Any = (
+                id(self.formula.__code__),
+                type(self),
+                gy._device,
+                type(gy._array),
+                x._array.dtype,
+                gy._array.dtype,
+            )
         elif _TRACEABLE.issuperset(map(type, self.values)) or self._take_scalars_as_numbers():
             operands = *[x._array if type(x) is Tensor else x for x in self.values], gy._array
             given = [getattr(x, "dtype", type(x)) for x in operands]
-            key = id(self.formula.__code__), type(self), gy._device, *given
+            key = id(self.formula.__code__), type(self), gy._device, type(gy._array), *given
         else:  # such as a list
             return self._in_ops(gy)
         if (run := _programs.get(key)) is None:
             kinds = [x if x is None else getattr(x, "dtype", type(x)) for x in operands]
-            run = _programs[key] = pointwise.bind(traced, self.step(None), gy._device, kinds)
+            run = _programs[key] = pointwise.bind(traced, self.step(None), gy._array, kinds)
         return tensor_on(gy._device, run(*operands))
 
     def _in_ops(self, gy: Tensor) -> Tensor:

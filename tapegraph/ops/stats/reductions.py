@@ -226,7 +226,7 @@ def logsumexp(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Resul
     x = as_tensor(x)
     reduction = _reduction_of(x, axis, keepdims, dtypes.floating(x.dtype))
     reduction.require_order()
-    xp, array = devices.xp_on(x.device), cast(x.data, dtypes.accumulator(reduction.dtype))
+    xp, array = devices.xp_of(x._array), cast(x.data, dtypes.accumulator(reduction.dtype))
     top = reduce(array, "max", reduction.axes, keepdims=True)
     is_finite = xp.isfinite(top)
     powers = xp.exp(xp.where(is_finite, array, 0) - xp.where(is_finite, top, 0))

@@ -1,0 +1,120 @@
+"""`Trace`: the pending values of one run of a compiled function, and the kernels that store them.
+
+Values are only noted until something needs one in memory: a library's call, a hand-written kernel, or the
+end of the step. All that leads to it is then scheduled, compiled and launched at once, which is a *flush*.
+"""
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tapegraph.backend import devices, recording
+from tapegraph.backend.devices import CPU, Array
+from tapegraph.backend.regions import Layout
+from tapegraph.backend.timing import Span
+from tapegraph.compiler import cuda_source, host, launching
+from tapegraph.compiler.reads import Reads
+from tapegraph.compiler.schedule import Kernel, schedule
+from tapegraph.compiler.values import Builder, Origin, Value, allocate
+
+_MAX_PENDING = 8000  # values; scheduling them in batches keeps its time and memory linear in a loop's steps
+
+
+class Launched(NamedTuple):
+    """What a summary says of one launch."""
+
+    origins: Sequence[Origin]
+    source: str | None  # a CPU has none
+    bytes: int  # read and written
+    seconds: Callable[[], float]
+
+
+class Trace:
+    """`launched` lists the kernels so far, unless they are only being recorded."""
+
+    def __init__(self, device: str, must_copy: bool = False) -> None:
+        self.device, self.builder, self.reads = device, Builder(), Reads(must_copy)
+        self.launched: list[Launched] = []
+        self.memories: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.is_over = False
+        self._recent: list[weakref.ref[Value]] = []  # the values that lazy arrays took since the last flush
+        self._count_at_flush = 0
+        self._uploads: dict[Any, Value] = {}
+
+    def note(self, value: Value) -> None:
+        if value.operands:
+            self._recent.append(weakref.ref(value))
+
+    def read(self, array: Array) -> Value:
+        """Return the present values of a real array."""
+        if not array.size:
+            return self.builder.constant(0, array.dtype)
+        if repeated := Layout.of(array).repeated_axes:
+            once = array[tuple([slice(1 if axis in repeated else None) for axis in range(array.ndim)])]
+            return self.builder.broadcast(self.reads.value_of(once), array.shape)
+        return self.reads.value_of(array)
+
+    def from_host(self, array: np.ndarray[Any, Any]) -> Value:
+        """Return the values of a new row-major NumPy array. Equal ones go to a GPU once, and not in a replay."""
+        if array.size <= 1:
+            return self.builder.constant(array.reshape(()) if array.size else 0, array.dtype)
+        if self.device == CPU:
+            return Value.of(array)
+        if (key := (array.shape, array.dtype, array.tobytes())) not in self._uploads:
+            xp, step = devices.xp_on(self.device), recording.capturing()
+            self._uploads[key] = Value.of(step.stage(array, xp) if step else xp.array(array))
+        return self._uploads[key]
+
+    def flush_if_long(self) -> None:
+        if self.builder.count - self._count_at_flush > _MAX_PENDING:
+            self.flush([])
+
+    def flush(self, wanted: Sequence[Value]) -> None:
+        """Store these values, and with them any other that is held and worth storing."""
+        held = [value for each in self._recent if (value := each()) is not None and value.users]
+        self._recent, self._count_at_flush = [], self.builder.count
+        kernels = schedule(wanted, held)
+        held = value = None  # type: ignore[assignment]
+        # Each kernel is dropped once it is launched, and with it the arrays that it was the last to read.
+        with devices.use(self.device):
+            if self.device == CPU:
+                while kernels:
+                    self._run_on_host(kernels.popleft())
+            else:
+                sources = type(kernels)(map(cuda_source.write, kernels))
+                launches = launching.prepare(sources, self.device)
+                while kernels:
+                    self._launch(kernels.popleft(), sources.popleft(), launches.popleft())
+            self.reads.sweep()
+
+    def end(self) -> None:
+        self.is_over = True
+        self.reads.sweep(is_last=True)
+        self._uploads.clear()
+
+    def _run_on_host(self, kernel: Kernel) -> None:
+        span = Span(CPU)
+        outputs, inputs, origins = host.run(kernel)
+        seconds = span.stop().seconds
+        self.launched.append(Launched(origins, None, _bytes([*inputs, *kernel.outputs]), lambda: seconds))
+        for value, array in zip(kernel.outputs, outputs, strict=True):
+            value.store(array)
+
+    def _launch(self, kernel: Kernel, source: cuda_source.Source, launch: launching.Launch) -> None:
+        values, is_recorded = [*source.inputs, *kernel.outputs], recording.capturing() is not None
+        for value in kernel.outputs:  # a replay puts a value that has a slot elsewhere
+            shape = (1,) * len(value.shape) if is_recorded and value.slot is not None else value.shape
+            value.store(allocate(shape, value.dtype, value.order, self.device))
+        inputs = [None if is_recorded and x.slot is not None else launching.flat(x) for x in source.inputs]
+        outputs = [each.array.transpose(each.order).reshape(-1) for each in kernel.outputs]
+        addresses = [each.slot.address for each in values if each.slot is not None]
+        launch(inputs, addresses, outputs)
+        if not is_recorded:
+            timer = launch.timer(inputs, addresses, outputs)
+            self.launched.append(Launched(source.origins, launch.text, _bytes(values), timer))
+
+
+def _bytes(values: Sequence[Value]) -> int:
+    return sum([each.size * each.dtype.itemsize for each in values])

@@ -1,0 +1,241 @@
+"""`compile`: `capture`, with the step's array work fused into kernels that are written for it.
+
+The step runs as ever, forward and backward, but on lazy arrays (tracer.py), and what those put off is fused
+(compiler/). It is warmed up, recorded and replayed as a captured step is. Every value is rounded as it was
+written, so all three give the same bits.
+
+A replay copies no argument in and no result out. Its kernels read those addresses from *slots*, which are
+runtime scalars.
+"""
+
+import functools
+import gc
+import os
+import types
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
+
+import numpy as np
+
+import tapegraph as tg
+from tapegraph.backend import copying, devices, recording
+from tapegraph.backend.common import address
+from tapegraph.backend.devices import CPU, Array, Shape
+from tapegraph.backend.dtypes import DType
+from tapegraph.compiler import lazy
+from tapegraph.compiler.lazy import LazyArray
+from tapegraph.compiler.trace import Trace
+from tapegraph.compiler.values import Slot, Value
+from tapegraph.engine import storage
+from tapegraph.engine.state import listening, setting
+from tapegraph.engine.tensor import Tensor
+from tapegraph.transforms.capture import Call, Recorded, StepCache, copied, has_replay_layout, is_nested
+from tapegraph.transforms.replay import Replay
+from tapegraph.transforms.step_notes import StepNotes
+from tapegraph.transforms.tracer import Report, Tracer, make_real
+from tapegraph.utils.errors import named
+from tapegraph.utils.trees import map_leaves
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def compile(f: Callable[P, R]) -> "Compiled[P, R]":
+    """`capture`, with the elementwise work, slices, writes and sums of both passes fused. Also a decorator.
+
+    `f` may be a training step, a model, or a transform such as `grad(loss)`. Its results may differ from a plain
+    call's by rounding, but every call gives the same bits for the same inputs. On a CPU the fused program runs
+    by NumPy. The function that it returns has `summary()` and `draw()`, which show the kernels.
+
+    >>> import numpy as np, tapegraph as tg
+    >>> slope = tg.compile(tg.grad(lambda x: np.sum((x[1:] - x[:-1]) ** 2)))
+    >>> slope(np.array([0.0, 1.0, 3.0])).tolist()
+    [-2.0, -2.0, 4.0]
+    """
+    if not callable(f):
+        raise TypeError(f"compile: expected a function, got {type(f).__name__}")
+    return Compiled(f)
+
+
+class Compiled(Generic[P, R]):
+    """What `compile` returns."""
+
+    def __init__(self, f: Callable[P, R]) -> None:
+        functools.update_wrapper(self, f, updated=())
+        self._f, self._reports = f, list[Report]()
+        self._cache = StepCache(functools.partial(_warm_up, self._reports), _record)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> R:
+        if is_nested():
+            return self._f(*args, **kwargs)
+        return self._cache(Call(self._f, args, kwargs))  # type: ignore[no-any-return]
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    @named
+    def summary(self) -> str:
+        """A text table of the kernels, with their launches, bytes and times, and the ops and lines in each.
+
+        It is of the last call that had new shapes or settings.
+        """
+        return tg.viz.fused.summary(self._report())
+
+    @named
+    def draw(self, path: str | os.PathLike[str] | None = None, *, fold: bool = True) -> object:
+        """Like `Graph.draw`, with a box around each kernel's ops. In HTML a click shows the kernel's source."""
+        picture = tg.viz.fused.picture(self._report(), fold)
+        if path is None:
+            return tg.viz.render.Drawing(picture)
+        tg.viz.render.write(picture, path)
+        return None
+
+    def _report(self) -> Report:
+        if not self._reports:
+            raise RuntimeError("nothing has been compiled yet; call the function first, outside any Graph")
+        return self._reports[0]
+
+
+class _Output(NamedTuple):
+    """An array that each call makes anew."""
+
+    shape: Shape
+    dtype: DType
+
+
+class _Result:
+    """Stands in a step's results for the output of that number."""
+
+    def __init__(self, number: int, is_raw: bool) -> None:
+        self.number, self.is_raw = number, is_raw
+
+
+class _Run:
+    """One traced run of a step. `addresses` has those of the arguments and then the outputs, for a replay."""
+
+    def __init__(self, device: str, must_copy: bool) -> None:
+        self._device, self.must_copy = device, must_copy
+        self.addresses: list[int] = []
+        self.outputs: list[_Output] = []
+        self._results: Any = None
+        self._written: dict[int, int] = {}  # for each argument that was written, the output with its values
+
+    def trace(self, call: Call, arguments: list[Array]) -> tuple[list[Array], Report]:
+        """Run the step, and return its outputs."""
+        tracer = Tracer(trace := Trace(self._device, self.must_copy))
+        try:
+            with listening(tracer), setting("tracer", tracer):
+                arrays = self._store(self._call(call, arguments, trace), tracer)
+        finally:
+            tracer.end()
+        _make_survivors_real(trace)
+        self.must_copy = trace.reads.must_copy
+        return arrays, tracer.report()
+
+    def _call(self, call: Call, arguments: list[Array], trace: Trace) -> list[Array]:
+        """Call the step, and return the arrays that are to be its outputs."""
+        inputs = [
+            Tensor(lazy.argument(trace, x, slot) if devices.device_of(x) == trace.device else x)
+            for x, slot in zip(arguments, self._slots(0, len(arguments)), strict=True)
+        ]
+        for place in call.from_arrays:
+            inputs[place]._array.is_raw = True
+        arrays: list[Array] = []
+
+        def as_output(y: Any) -> Any:
+            array = y._array if isinstance(y, Tensor) else y
+            if not devices.is_array(array) or devices.device_of(array) != trace.device:
+                return copied(y)
+            arrays.append(array)
+            return _Result(len(arrays) - 1, array is y or lazy.is_raw(array))
+
+        self._results = map_leaves(as_output, call(inputs))
+        for place, x in enumerate(inputs):
+            if type(x._array) is LazyArray and storage.version_of(x._array):
+                self._written[place] = as_output(x).number
+        self._first_output = len(arguments)
+        return arrays
+
+    def _store(self, arrays: list[Array], tracer: Tracer) -> list[Array]:
+        trace, self.outputs = tracer.trace, [_Output(x.shape, x.dtype) for x in arrays]
+        values: list[Value] = []
+        for slot in self._slots(self._first_output, len(arrays)):
+            x = lazy.adopted(trace, arrays.pop(0))
+            values.append(trace.builder.copy(x.read(), x.shape, tuple(range(x.ndim))))
+            values[-1].slot = slot
+        x = None  # so that it does not count as held
+        trace.flush(
+            [each for each in values if each.size]
+            + lazy.storable([x._array for x in tracer.lazy_gradients()])
+        )
+        xp = devices.xp_on(trace.device)
+        return [each.array if each.size else xp.empty(each.shape, each.dtype) for each in values]
+
+    def _slots(self, first: int, count: int) -> Sequence[Slot | None]:
+        if self._device == CPU or not count:
+            return [None] * count
+        _, words = recording.runtime_scalars(lambda: self.addresses[first : first + count], count, np.uint64)
+        return [Slot(None if words is None else words[i : i + 1]) for i in range(count)]
+
+    def results(self, call: Call, arrays: list[Array]) -> Any:
+        """Write back the arguments that the step has changed, and return its results."""
+        for place, number in self._written.items():
+            call.inputs[place].assign(arrays[number])
+
+        def result(y: Any) -> Any:
+            if type(y) is not _Result:
+                return copied(y)
+            if not y.is_raw:
+                return Tensor(arrays[y.number])
+            return devices.to_host(arrays[y.number]) if call.has_only_host_arrays else arrays[y.number]
+
+        return map_leaves(result, self._results)
+
+
+def _make_survivors_real(trace: Trace) -> None:
+    """Give real memory to the tensors that outlive a trace, as one that a module keeps does. Usually none do."""
+    if trace.memories:
+        gc.collect()
+    if memories := trace.memories:
+        found = [
+            x
+            for x in gc.get_objects()
+            if isinstance(x, Tensor) and type(getattr(x, "_array", None)) is LazyArray
+        ]
+        make_real([x for x in found if x._array.memory in memories])
+
+
+def _arguments(call: Call, is_unsafe: Callable[[Array], bool]) -> list[Array]:
+    """Return the arguments' arrays, laid out as the kernels expect."""
+    return [
+        x._array
+        if has_replay_layout(x) and x._array.flags.c_contiguous and not is_unsafe(x._array)
+        else copying.copy(x._array)
+        for x in call.inputs
+    ]
+
+
+def _warm_up(reports: list[Report], call: Call) -> tuple[StepNotes, Any]:
+    notes, run = StepNotes(call.device), _Run(call.device, must_copy=False)
+    with notes.collecting():
+        arrays, report = run.trace(call, _arguments(call, lambda _: False))
+    reports[:], notes.must_copy = [report], run.must_copy
+    return notes, run.results(call, arrays)
+
+
+def _record(call: Call, warm_up: StepNotes) -> Recorded:
+    run, arguments = _Run(call.device, warm_up.must_copy), _arguments(call, lambda _: False)
+
+    def step(_: list[Tensor]) -> None:
+        run.trace(call, arguments)
+
+    graph, xp = Replay(step, [], warm_up), devices.xp_on(call.device)
+    is_unsafe = (lambda _: True) if run.must_copy else graph.writes
+
+    def replay(call: Call) -> Any:
+        given, arrays = _arguments(call, is_unsafe), [xp.ndarray(*each) for each in run.outputs]
+        run.addresses = list(map(address, given + arrays))
+        graph([])
+        return run.results(call, arrays)
+
+    return Recorded(graph.is_valid, replay)

@@ -1,0 +1,330 @@
+"""`Tracer`: makes ops and their closures run on lazy arrays, or on real ones where they must.
+
+A *fusible* op gets lazy arrays, and so only adds values to the trace. Any other is *opaque*: it calls a library
+or a hand-written kernel. Its operands are stored first, it runs as in a plain call, and its results become
+lazy arrays again. A user's own op is left alone, since `x.data` gives it real memory.
+"""
+
+import dataclasses
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from types import FrameType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tapegraph.backend import devices
+from tapegraph.backend.common import address
+from tapegraph.backend.devices import Array, owner_of
+from tapegraph.backend.regions import Layout
+from tapegraph.compiler import lazy
+from tapegraph.compiler.lazy import LazyArray
+from tapegraph.compiler.trace import Launched, Trace
+from tapegraph.compiler.values import Origin
+from tapegraph.engine import guards, op, state
+from tapegraph.engine.node import new_key
+from tapegraph.engine.record import Definition, Record
+from tapegraph.engine.state import Listener, local
+from tapegraph.engine.tensor import Tensor
+from tapegraph.utils import source
+from tapegraph.utils.trees import leaves_of, map_leaves
+
+MAX_OPS = 200_000  # in one call, forward and backward together
+# Where the thread is: outside any op, inside a fusible one, or inside an opaque one.
+OUTSIDE, FUSIBLE, OPAQUE = range(3)
+
+# The ops of these modules are fusible, but for those that are named.
+_FUSIBLE = {
+    **dict.fromkeys(("engine.backward", "engine.graph", "transforms.tracing", "ops.custom.fusion"), ()),
+    **{f"ops.arrays.{name}": () for name in ("arranging", "joining", "parts")},
+    **{
+        f"ops.elementwise.{name}": ()
+        for name in ("arithmetic", "blending", "compare", "complex_numbers", "maths")
+    },
+    "ops.arrays.layout": ("to",),
+    "ops.elementwise.activations": ("softmax", "log_softmax"),
+    "ops.networks.losses": ("binary_cross_entropy",),
+    "ops.signals.fourier": ("rfft", "irfft"),
+    "ops.stats.reductions": ("prod", "argmax", "argmin", "cumsum"),
+}
+# A call through one of these is one that a raw array would have answered with a raw array.
+_ARRAY_MODULES = ("tapegraph.methods.", "tapegraph.numpy.")
+
+
+class Report(NamedTuple):
+    """What became of a step's ops. It holds no arrays."""
+
+    launched: list[Launched]
+    opaque: list[Origin]
+    records: dict[int, Record]  # a copy of each recorded op, by the key of its origin in either pass
+
+
+class Tracer(Listener, state.Tracer):
+    def __init__(self, trace: Trace) -> None:
+        self.trace, self.place = trace, OUTSIDE
+        self._records: dict[int, Record] = {}
+        self._opaque: list[Origin] = []
+        self._leaves: dict[int, Tensor] = {}  # whose `.grad` may be lazy, by id
+        self._aliased: list[Array] = []
+        self._count = 0
+
+    # Ops
+
+    def op_for(self, definition: Definition, tensors: Sequence[Tensor], is_operator: bool) -> Any:
+        if not definition.is_built_in or _TRACED.get(id(definition)) is definition:
+            return None
+        if (tensors[0]._device if tensors else devices.get_default_device()) != self.trace.device:
+            return None
+        if self.place == OPAQUE and not lazy.among([x._array for x in tensors]):
+            return None
+        if self.place != OUTSIDE:
+            return functools.partial(self._call, definition, tensors, None)
+        frame = source.users_frame(sys._getframe())
+        if local.state.graphs or not local.state.in_backward:  # or it helps the closure that has just run
+            self._begin(Origin(definition.name, frame.f_code.co_filename, frame.f_lineno, False, new_key()))
+        is_raw = all(lazy.is_raw(x._array) for x in tensors) and _is_array_call(frame, is_operator)
+        return functools.partial(self._call, definition, tensors, is_raw)
+
+    def _begin(self, origin: Origin) -> None:
+        self._count += 1
+        if self._count > MAX_OPS:
+            raise RuntimeError(
+                f"compile: expected at most {MAX_OPS:,} ops in a call, forward and backward together. Compile a "
+                "function for some of the loop's steps, and call that in a loop: tg.vjp gives its gradient"
+            )
+        self.trace.flush_if_long()
+        self.trace.builder.origin = origin
+
+    def _call(
+        self,
+        definition: Definition,
+        tensors: Sequence[Tensor],
+        is_raw: bool | None,
+        /,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        origin, graphs = self.trace.builder.origin, local.state.graphs
+        result = _traced(definition)(*args, **kwargs)
+        results = [y for y in leaves_of(result) if isinstance(y, Tensor)]
+        if self._place_of(definition) == OPAQUE and self._keeps_results(definition):
+            self._take_over(results, tensors)
+        for y in results if is_raw else ():
+            if type(y._array) is LazyArray and not any(y._array is x._array for x in tensors):
+                y._array.is_raw = True
+        if is_raw is not None and origin is not None:
+            tapes = [
+                graph.tape for graph in graphs if graph.tape and graph.tape[-1]._outputs[0].key > origin.key
+            ]
+            if tapes:
+                record = _without_closure(tapes[-1][-1])
+                self._records[origin.key] = self._records[record._outputs[0].key] = record
+        return result
+
+    def _place_of(self, definition: Definition) -> int:
+        is_fusible = self.place != OPAQUE and local.state.watch is None and _is_fusible(definition)
+        return FUSIBLE if is_fusible else OPAQUE
+
+    def _keeps_results(self, definition: Definition) -> bool:
+        """Return whether nothing but the trace can reach the results of an opaque op."""
+        return self.place != OPAQUE and local.state.watch is None and not definition.calls_user_code
+
+    def run(self, definition: Definition, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Call an op's forward or one of its closures, with the kind of arrays that it needs."""
+        place, outside = self._place_of(definition), self.place
+        given = {id(x): x for x in leaves_of([args, kwargs]) if isinstance(x, Tensor)}
+        if place == OPAQUE:
+            lazy.store([x._array for x in given.values()])
+            if outside != OPAQUE and (origin := self.trace.builder.origin):
+                self._opaque.append(origin)
+        convert = (
+            self._viewing
+            if place == FUSIBLE
+            else lazy.concrete
+            if self._keeps_results(definition)
+            else lazy.pinned
+        )
+        aliases = {
+            key: _with_array(x, array)
+            for key, x in given.items()
+            if (array := convert(x._array)) is not x._array
+        }
+        if aliases:
+            args, kwargs = map_leaves(lambda x: aliases.get(id(x), x), (args, kwargs))
+        try:
+            self.place = place
+            returned = function(*args, **kwargs)
+        finally:
+            self.place = outside
+        originals = {id(alias): given[key] for key, alias in aliases.items()}
+        for y in leaves_of(returned) if aliases else ():
+            if isinstance(y, Tensor) and id(y._base) in originals:
+                y._base = originals[id(y._base)]
+        return returned
+
+    def _viewing(self, array: Array) -> Array:
+        is_ours = type(array) is not LazyArray and devices.device_of(array) == self.trace.device
+        return lazy.viewing(self.trace, array) if is_ours else array
+
+    def _take_over(self, results: Sequence[Tensor], operands: Sequence[Tensor]) -> None:
+        """Make the results of an opaque op lazy. One that views an operand becomes a view of that again."""
+        sources = {id(owner_of(lazy.concrete(x._array))): x._array for x in operands}
+        owners = [id(owner_of(y._array)) for y in results]
+        for y, owner in zip(results, owners, strict=True):
+            array, x = y._array, sources.get(owner)
+            if (
+                type(array) is LazyArray
+                or y._device != self.trace.device
+                or (owners.count(owner) > 1
+                and x is None)
+            ):
+                continue
+            if x is None:
+                y._array = lazy.owning(self.trace, array)
+            elif type(x) is LazyArray:
+                y._array = x.restrided(address(array) - address(x.concrete()), Layout.of(array), array.dtype)
+            y._snapshot = None
+            if y._node is not None:
+                y._node.memory = id(owner_of(y._array))
+
+    def closure_for(self, record: Record, backward: Any) -> Any:
+        definition = record._definition
+        if self.place == OPAQUE or record._outputs[0].device != self.trace.device:
+            return backward
+        self._begin(Origin(record.op, record.filename, record.lineno, True, record._outputs[0].key))
+        if not definition.is_built_in:
+            return backward
+
+        def traced(closure: Callable[..., Any], *incoming: Tensor | None) -> Any:
+            gradients = self.run(definition, closure, incoming, {})
+            if self._place_of(definition) == OPAQUE and self._keeps_results(definition):
+                # A closure may give a tensor that it keeps, and that must stay real.
+                gradients = map_leaves(
+                    lambda x: _with_array(x, x._array) if isinstance(x, Tensor) else x, gradients
+                )
+                self._take_over(
+                    [x for x in leaves_of(gradients) if isinstance(x, Tensor)], leaves_of(incoming)
+                )
+            return gradients
+
+        return map_leaves(lambda closure: functools.partial(traced, closure), backward)
+
+    # Arrays
+
+    def library(self, device: str) -> Any:
+        return lazy.Namespace(self.trace) if self._is_lazy_on(device) else devices.xp_on(device)
+
+    def from_host(self, array: Array, device: str) -> Array:
+        if not (self._is_lazy_on(device) and isinstance(array, np.ndarray)):
+            return devices.to_device(array, device)
+        return lazy.wrapped(self.trace, self.trace.from_host(array), array.shape, tuple(range(array.ndim)))
+
+    def operand(self, array: Array, needs_copy: bool) -> Array:
+        if not self._is_lazy_on(devices.device_of(array)):
+            return array.copy() if needs_copy else array
+        x = self._viewing(array)
+        if needs_copy:
+            x = x.copy("K")
+            x.memory.may_lend = True
+        x.is_raw = True
+        return x  # type: ignore[no-any-return]
+
+    def data_of(self, array: Array) -> Array:
+        if self.place == FUSIBLE:
+            return array
+        if type(array) is LazyArray:
+            return array.pinned()
+        if self.place == OUTSIDE:
+            self.trace.reads.before_write(array)
+        return array
+
+    def _is_lazy_on(self, device: str) -> bool:
+        return self.place != OPAQUE and device == self.trace.device and local.state.watch is None
+
+    # Events
+
+    def on_write(self, array: Array) -> None:
+        if type(array) is not LazyArray:  # whose own writes see to this
+            self.trace.reads.before_write(array)
+
+    def on_array(self, array: Array) -> None:
+        if type(owner := owner_of(array)) is LazyArray:  # which must go on standing for that memory
+            self._aliased.append(owner)
+
+    def on_gradient(self, leaf: Tensor, is_read: bool) -> None:
+        if is_read and leaf._grad is not None and type(leaf._grad._array) is LazyArray:
+            self._leaves[id(leaf)] = leaf
+            self.store_gradients()
+        self._leaves[id(leaf)] = leaf
+
+    def lazy_gradients(self) -> list[Tensor]:
+        found = [leaf._grad for leaf in self._leaves.values() if leaf._grad is not None]
+        return [x for x in found if type(x._array) is LazyArray]
+
+    def store_gradients(self) -> None:
+        """Give every `.grad` real memory, which optimizers and replays need."""
+        make_real(self.lazy_gradients())
+        self._leaves.clear()
+
+    def report(self) -> Report:
+        return Report(self.trace.launched, self._opaque, self._records)
+
+    def end(self) -> None:
+        self.store_gradients()
+        self._aliased.clear()
+        self.trace.end()
+
+
+def make_real(tensors: Sequence[Tensor]) -> None:
+    lazy.store([x._array for x in tensors])
+    for x in tensors:
+        x._array, x._snapshot = lazy.pinned(x._array), None
+    for x in tensors:
+        if x._node is not None:
+            x._node.memory = id(owner_of(x._array))
+
+
+_TRACED: dict[int, Definition] = {}  # by id, those that `_traced` has made
+
+
+@functools.cache
+def _traced(definition: Definition) -> Any:
+    """Return the same op, with a forward that goes through the thread's tracer."""
+
+    @functools.wraps(definition.forward)
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        return local.state.tracer.run(definition, definition.forward, args, kwargs)  # type: ignore[union-attr]
+
+    own = dataclasses.replace(definition, forward=forward)
+    _TRACED[id(own)] = own
+    return op.from_definition(own)
+
+
+def _is_fusible(definition: Definition) -> bool:
+    exceptions = _FUSIBLE.get(definition.forward.__module__.removeprefix("tapegraph."))
+    return exceptions is not None and definition.name not in exceptions
+
+
+def _is_array_call(users: FrameType, is_operator: bool) -> bool:
+    """Return whether the user's line came here by an operator, a method or one of NumPy's functions."""
+    frame: Any = sys._getframe(2)
+    modules = []
+    while frame is not users:
+        modules.append(frame.f_globals["__name__"])
+        frame = frame.f_back
+    modules = [name for name in modules if not name.startswith("tapegraph.utils.")]  # wrappers
+    return modules[-1].startswith(_ARRAY_MODULES) or (is_operator and len(modules) == 1)
+
+
+def _with_array(x: Tensor, array: Array) -> Tensor:
+    alias = guards.with_class_of(x, x._alias(x._synced))
+    alias._array, alias._base = array, x._base
+    return alias
+
+
+def _without_closure(record: Record) -> Record:
+    copy = Record()
+    for name in set(Record.__slots__) - {"_measured"}:
+        setattr(copy, name, None if name == "backward" else getattr(record, name))
+    return copy
