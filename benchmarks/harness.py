@@ -16,7 +16,7 @@ import tapegraph as tg
 
 OURS = "tapegraph"
 FLOOR = "memory floor"
-COMPILED = "torch.compile"
+COMPILED, JITTED = "torch.compile", "jax.jit"
 _COPIED_BYTES = 2**29
 _WARM_UP = 3
 _SLOW, _SLOW_REPEATS = 0.1, 3  # seconds a call on a GPU
@@ -57,14 +57,15 @@ def measure(
     for name, build in workload.contenders.items():
         try:
             if name not in skip:
-                if workload.shows_memory and device != "cpu":
+                shows_memory = workload.shows_memory and device != "cpu" and name != JITTED
+                if shows_memory:
                     peak = _watch_our_memory() if name.startswith(OURS) else _watch_torch_memory()
                 runs[name] = build(device)
-                results = [tg.from_dlpack(x.detach()) for x in runs[name]()]
+                results = [tg.from_dlpack(x if name == JITTED else x.detach()) for x in runs[name]()]
                 ours = ours or results
                 if not all(_agree(*pair, workload.tolerance) for pair in zip(ours, results, strict=True)):
                     raise AssertionError(f"{workload.name}: {OURS} and {name} give different results")
-                if workload.shows_memory and device != "cpu":
+                if shows_memory:
                     peaks[name] = peak(runs[name])
         except (ImportError, Unavailable) as error:
             print(f"{workload.name}: skipping {name} ({error})", file=sys.stderr)
@@ -112,7 +113,7 @@ def describe_machine(device: str) -> str:
     if device != "cpu":
         parts.append(sys.modules["cupy"].cuda.runtime.getDeviceProperties(int(device[5:]))["name"].decode())
     parts.append(f"Python {platform.python_version()}")
-    names = [name for name in (OURS, "numpy", "cupy", "torch") if name in sys.modules]
+    names = [name for name in (OURS, "numpy", "cupy", "torch", "jax") if name in sys.modules]
     return ", ".join(parts + [f"{name} {sys.modules[name].__version__}" for name in names])
 
 
@@ -162,16 +163,19 @@ def _watch_torch_memory() -> Callable[[Run], int]:
 
 def seconds_a_call(run: Run, calls: int, device: str) -> float:
     if calls > 1:
-        run()  # the last contender has left the host's caches cold
-    _synchronise(device)
+        _wait_for(run(), device)  # the last contender has left the host's caches cold
+    _wait_for((), device)
     start = time.perf_counter()
     for _ in range(calls):
-        run()
-    _synchronise(device)
+        results = run()
+    _wait_for(results, device)
     return (time.perf_counter() - start) / calls
 
 
-def _synchronise(device: str) -> None:
+def _wait_for(results: Any, device: str) -> None:
+    for each in results or ():
+        if hasattr(each, "block_until_ready"):  # JAX may not even have queued its work yet
+            each.block_until_ready()
     if device != "cpu":
         sys.modules["cupy"].cuda.Device(int(device[5:])).synchronize()
 

@@ -8,15 +8,15 @@ import tempfile
 import time
 
 import tapegraph as tg
-from benchmarks import training
+from benchmarks import gradients, training
 from benchmarks.harness import COMPILED, OURS
 
 _CACHES = "CUPY_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH"
-_ROWS = {row.make.__name__: row for row in training.ROWS}
+_ROWS = {row.workload().name: row for row in (*gradients.ROWS, *training.ROWS)}
 
 
 def _seconds(name: str, contender: str) -> float:
-    """Importing the library, starting CUDA and drawing the model's weights do not count."""
+    """Importing the library, starting CUDA and drawing the inputs or weights once do not count."""
     row, device = _ROWS[name], tg.zeros((), device="cuda").device
     row.start(device)
     if contender == COMPILED:
@@ -24,7 +24,7 @@ def _seconds(name: str, contender: str) -> float:
 
         torch.zeros(1, device=device).item()
     begun = time.perf_counter()
-    next(iter(row.workload().contenders[contender](device)())).item()
+    next(iter(row.workload().contenders[contender](device)())).sum().item()
     return time.perf_counter() - begun
 
 
@@ -39,7 +39,7 @@ def main() -> None:
         if arguments.only:
             print(f"{name:<10}{arguments.only:<21}{_seconds(name, arguments.only):>7.1f} s", flush=True)
             continue
-        for contender in f"{OURS}, captured", COMPILED:  # each in a process of its own
+        for contender in f"{OURS}, compiled", COMPILED:  # each in a process of its own
             with tempfile.TemporaryDirectory() as folder:
                 caches = {each: os.path.join(folder, each) for each in _CACHES}
                 command = [sys.executable, "-m", "benchmarks.start", name, "--only", contender]

@@ -22,7 +22,8 @@ class _Row:
     def workload(self) -> Workload:
         contenders = {
             OURS: self._run_ours,
-            f"{OURS}, captured": functools.partial(self._run_ours, is_captured=True),
+            f"{OURS}, captured": functools.partial(self._run_ours, speed_up=tg.capture),
+            f"{OURS}, compiled": functools.partial(self._run_ours, speed_up=tg.compile),
             "PyTorch": self._run_theirs,
             "PyTorch, CUDA graph": functools.partial(self._run_theirs, is_captured=True),
             COMPILED: functools.partial(self._run_theirs, is_captured=True, is_compiled=True),
@@ -53,7 +54,8 @@ class _Row:
         labels = tg.randint(0, self.classes, shape, device=device)
         return self.make(tg.nn, tg).to(device), x, labels
 
-    def _run_ours(self, device: str, is_captured: bool = False) -> Run:
+    def _run_ours(self, device: str, speed_up: Any = None) -> Run:
+        is_captured = speed_up is not None
         model, x, labels = self.start(device, is_captured)
         parameters, start = list(model.parameters()), model.state_dict() if is_captured else {}
         opt = tg.optim.Adam(parameters)
@@ -66,7 +68,7 @@ class _Row:
             opt.step()
             return loss
 
-        timed = tg.capture(step) if is_captured else step
+        timed = speed_up(step) if is_captured else step
         if is_captured:  # so that it is a replay which is compared
             timed(), timed()
             model.load_state_dict(start)

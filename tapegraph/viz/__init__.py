@@ -4,6 +4,6 @@
 nodes and edges, which `dot`, `render` and `viewer` write out.
 """
 
-from tapegraph.viz import dot, picture, render, table, trace, watch
+from tapegraph.viz import dot, fused, picture, render, table, trace, watch
 
-__all__ = ["dot", "picture", "render", "table", "trace", "watch"]
+__all__ = ["dot", "fused", "picture", "render", "table", "trace", "watch"]

@@ -29,6 +29,7 @@ class Node:
     names: list[str] = field(default_factory=list)
     beside: "Node | None" = None  # the forward node of a backward one
     has_fault: bool = False
+    code: dict[str, str] = field(default_factory=dict)  # the generated kernels that its ops are in, by name
 
     @property
     def name(self) -> str:

@@ -49,7 +49,7 @@ def summary(graph: Graph, by: str, depth: int | None, collapse: str | Iterable[s
         cells.append([*row, line])
     if totals.kept(tape) is None:
         notes.append("For the bytes kept, call this before backward, or use tg.Graph(profile=True).")
-    return Table("\n".join(_aligned(cells) + notes))
+    return Table("\n".join(aligned(cells) + notes))
 
 
 def _by_scope(graph: Graph, outline: Outline) -> list[_Row]:
@@ -84,7 +84,7 @@ def _seconds(records: list[Record]) -> float:
     return (totals.forward(records) or 0) + (totals.backward(records) or 0)
 
 
-def _aligned(cells: list[list[str]]) -> list[str]:
+def aligned(cells: list[list[str]]) -> list[str]:
     """Return the table's lines, with words aligned to the left and figures to the right."""
     widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
     lines = []

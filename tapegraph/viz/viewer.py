@@ -15,6 +15,7 @@ from tapegraph.viz.outline import without_collection
 from tapegraph.viz.picture import Picture
 
 _MAX_LISTED, _MIN_LISTED_PER_NODE = 4000, 10  # ops that get their own details; a node's totals cover the rest
+_MAX_KERNELS = 8  # whose source one node shows
 _MAX_SEARCHED = 5000  # names in one node
 
 
@@ -44,7 +45,8 @@ def _describe(node: Node, limit: int) -> dict[str, Any]:
         hidden |= {each.name or "" for record in records for each in record._inputs}
     words = [*node.lines, *node.names, *map(text.printable, sorted(hidden)[:_MAX_SEARCHED])]
     facts = [("kind", node.role), *(_figures(records) if len(records) > 1 else [])]
-    return {"lines": node.lines, "facts": facts, "count": len(records), "ops": ops, "words": words}
+    described = {"lines": node.lines, "facts": facts, "count": len(records), "ops": ops, "words": words}
+    return described | {"code": list(node.code.items())[:_MAX_KERNELS]}
 
 
 def _describe_op(record: Record) -> dict[str, Any]:

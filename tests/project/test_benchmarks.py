@@ -3,7 +3,7 @@ import dataclasses
 import pytest
 
 import tapegraph as tg
-from benchmarks import harness, msd, phase, small, spatial, training
+from benchmarks import gradients, harness, msd, small, spatial, training
 
 pytestmark = pytest.mark.no_standin
 
@@ -11,7 +11,7 @@ QUICK = ["permute", "transpose_batch", "fractional", "segment_mean", "supervoxel
 
 
 @pytest.mark.parametrize(
-    "workload", small.WORKLOADS + phase.WORKLOADS + training.WORKLOADS[:2], ids=lambda each: each.name
+    "workload", small.WORKLOADS + gradients.WORKLOADS + training.WORKLOADS[:2], ids=lambda each: each.name
 )
 def test_a_small_row_agrees_with_its_peer(workload, torch, device, request):
     request.addfinalizer(lambda: setattr(torch.backends.cuda.matmul, "allow_tf32", False))

@@ -1,6 +1,7 @@
 """Each call of a captured step has the effect of one plain call."""
 
 import collections
+import functools
 import gc
 import types
 
@@ -12,6 +13,15 @@ from tapegraph import nn, optim
 from tests.support.helpers import assert_close, assert_equal, leaf
 
 pytestmark = [pytest.mark.usefixtures("device"), pytest.mark.standin]
+NEAR, assert_same_values = functools.partial(assert_close, tolerance=1e-4), assert_equal
+
+
+@pytest.fixture(autouse=True, params=["capture", "compile"])
+def speed_up(request, monkeypatch):
+    """`compile` has the rules of `capture`, so every test here runs with it in that place too."""
+    monkeypatch.setattr(tg, "capture", getattr(tg, request.param))
+    monkeypatch.setitem(globals(), "assert_same_values", assert_equal if request.param == "capture" else NEAR)
+    return request.param
 
 
 def plainly(step):
@@ -36,7 +46,7 @@ def assert_same(experiment):
         results.append([*experiment(wrap), tg.rand(3)])
     assert (counts["runs"] < counts["calls"]) == (tg.get_default_device() != "cpu")
     for expected, got in zip(*results, strict=True):
-        assert_equal(got, expected)
+        assert_same_values(got, expected)
 
 
 def trainer(opt, loss_of):
