@@ -21,9 +21,10 @@ class _Library:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._module, name)
 
-    def loop(self, count: int, step: Callable[..., Any], state: tuple[Any, ...], *fixed: Any) -> Any:
-        for _ in range(count):
-            state = step(*state, *fixed)
+    def loop(self, count: int, step: Callable[..., Any], state: Any, *fixed: Any, each: Any = ()) -> Any:
+        """Return the state after `count` steps, each of which also gets a row of the arrays in `each`."""
+        for t in range(count):
+            state = step(*state, *fixed, *[x[t] for x in each])
         return state
 
     def add_inside(self, u: Any, change: Any) -> Any:
@@ -36,20 +37,20 @@ class _Torch(_Library):
         super().__init__(torch)
         self._compiles_steps, self._steps = compiles_steps, {}
 
-    def loop(self, count: int, step: Callable[..., Any], state: tuple[Any, ...], *fixed: Any) -> Any:
+    def loop(self, count: int, step: Callable[..., Any], state: Any, *fixed: Any, each: Any = ()) -> Any:
         if self._compiles_steps:
             step = self._steps.setdefault(step.__code__, self.compile(step, dynamic=False, fullgraph=True))
-        return super().loop(count, step, state, *fixed)
+        return super().loop(count, step, state, *fixed, each=each)
 
     def add_inside(self, u: Any, change: Any) -> Any:
         return super().add_inside(u.clone() if self._compiles_steps else u, change)
 
 
 class _Jax(_Library):
-    def loop(self, count: int, step: Callable[..., Any], state: tuple[Any, ...], *fixed: Any) -> Any:
+    def loop(self, count: int, step: Callable[..., Any], state: Any, *fixed: Any, each: Any = ()) -> Any:
         import jax
 
-        return jax.lax.scan(lambda state, _: (step(*state, *fixed), None), state, length=count)[0]
+        return jax.lax.scan(lambda state, rows: (step(*state, *fixed, *rows), None), state, each, count)[0]
 
     def add_inside(self, u: Any, change: Any) -> Any:
         return u.at[1:-1, 1:-1].add(change)
@@ -73,7 +74,9 @@ class _Row:
         if self.loss is programs.phase:
             contenders["HIPS autograd"] = self._run_autograd
         calls = (1, 1) if self.has_loop else (10, 5)
-        return Workload(self.loss.__name__, contenders, "ms", 1e3, self.tolerance, None, *calls, shows_memory=True)
+        return Workload(
+            self.loss.__name__, contenders, "ms", 1e3, self.tolerance, None, *calls, shows_memory=True
+        )
 
     def start(self, device: str) -> list[tg.Tensor]:
         draw = getattr(programs, f"{self.loss.__name__}_inputs")
@@ -83,9 +86,13 @@ class _Row:
         if speed_up is tg.capture and device == "cpu":
             raise Unavailable("it needs a GPU")
         x, *data = (each.data for each in self.start(device))
-        data = [tg.asarray(each) for each in data] if self.loss is programs.heat else data  # which writes there
+        data = (
+            [tg.asarray(each) for each in data] if self.loss is programs.heat else data
+        )  # which writes there
         gradient = tg.grad(lambda x: self.loss(_Library(np), x, *data))
-        if speed_up is tg.compile:  # like JAX, it fuses work on its arguments, and not NumPy's on other arrays
+        if (
+            speed_up is tg.compile
+        ):  # like JAX, it fuses work on its arguments, and not NumPy's on other arrays
             compiled = tg.compile(tg.grad(functools.partial(self.loss, _Library(np))))
             gradient = lambda x: compiled(x, *data)  # noqa: E731
         elif speed_up:
@@ -103,6 +110,8 @@ class _Row:
         loss = functools.partial(self.loss, _Torch(torch, True) if is_compiled and self.has_loop else torch)
         if self.has_loop and not is_compiled:
             loss = functools.partial(self.loss, _Torch(torch, False))
+        if is_compiled and self.loss is programs.phase:
+            raise Unavailable("it fails on complex numbers")
         if is_compiled:
             torch.compiler.reset()
             loss = loss if self.has_loop else torch.compile(loss, dynamic=False)
@@ -136,6 +145,8 @@ ROWS = [
     *map(_Row, (programs.tv, programs.pairs)),
     _Row(programs.wave, has_loop=True, tolerance=1e-2),
     _Row(programs.heat, has_loop=True),
-    *map(_Row, (programs.softfit, programs.phase)),
+    *map(_Row, (programs.softfit, programs.phase, programs.mixture)),
+    _Row(programs.option, has_loop=True),
+    _Row(programs.splat),
 ]
 WORKLOADS = [row.workload() for row in ROWS]

@@ -166,9 +166,9 @@ def seconds_a_call(run: Run, calls: int, device: str) -> float:
         _wait_for(run(), device)  # the last contender has left the host's caches cold
     _wait_for((), device)
     start = time.perf_counter()
-    for _ in range(calls):
-        results = run()
-    _wait_for(results, device)
+    for _ in range(calls - 1):
+        run()
+    _wait_for(run(), device)
     return (time.perf_counter() - start) / calls
 
 

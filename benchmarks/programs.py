@@ -69,7 +69,11 @@ def softfit(xp: Any, weights: Any, features: Any, labels: Any) -> Any:
 def softfit_inputs(rng: np.random.Generator, is_small: bool) -> Arrays:
     """The weights, the features and one-hot labels."""
     rows = 10**5 if is_small else 10**6
-    return [rng.normal(0, 0.1, (32, 10)), rng.standard_normal((rows, 32)), np.eye(10)[rng.integers(10, size=rows)]]
+    return [
+        rng.normal(0, 0.1, (32, 10)),
+        rng.standard_normal((rows, 32)),
+        np.eye(10)[rng.integers(10, size=rows)],
+    ]
 
 
 def phase(xp: Any, angles: Any, amplitude: Any, target: Any) -> Any:
@@ -80,3 +84,45 @@ def phase_inputs(rng: np.random.Generator, is_small: bool) -> Arrays:
     side = 512 if is_small else 2048
     amplitude, target, angles = rng.random((3, side, side))
     return [2 * np.pi * angles, amplitude / side, target]
+
+
+def mixture(xp: Any, parameters: Any, samples: Any) -> Any:
+    """A mixture of Gaussians' negative log-likelihood. A row has one's means, log deviations and log weight."""
+    means, spreads, weights = parameters[:, :8], parameters[:, 8:16], parameters[:, 16]
+    scaled = (samples[:, None, :] - means) * xp.exp(-spreads)
+    logs = weights - xp.sum(spreads, 1) - 0.5 * xp.sum(scaled**2, 2)
+    top = xp.amax(logs, 1, keepdims=True)
+    return xp.log(xp.sum(xp.exp(weights))) - xp.mean(top[:, 0] + xp.log(xp.sum(xp.exp(logs - top), 1)))
+
+
+def mixture_inputs(rng: np.random.Generator, is_small: bool) -> Arrays:
+    return [rng.normal(0, 0.5, (32, 17)), rng.standard_normal((20_000 if is_small else 500_000, 8))]
+
+
+def option(xp: Any, volatilities: Any, draws: Any) -> Any:
+    """The price of an Asian call, by Monte Carlo, under a volatility that varies with time and price."""
+
+    def step(price: Any, total: Any, volatility: Any, draw: Any) -> Any:
+        local = volatility * price**-0.5
+        price = price * xp.exp((0.03 - 0.5 * local**2) / 50 + local * draw / 50**0.5)
+        return price, total + price
+
+    start = 1 + 0 * draws[0], 0 * draws[0]
+    return xp.mean(xp.clip(xp.loop(50, step, start, each=(volatilities, draws))[1] / 50 - 1, 0, None))
+
+
+def option_inputs(rng: np.random.Generator, is_small: bool) -> Arrays:
+    return [rng.uniform(0.15, 0.25, 50), rng.standard_normal((50, 2**15 if is_small else 2**20))]
+
+
+def splat(xp: Any, blobs: Any, grid: Any, target: Any) -> Any:
+    """The error of a picture that is a sum of blobs. A row has one's place, log width and colour."""
+    across, down = grid[None, :, None] - blobs[:, 0], grid[:, None, None] - blobs[:, 1]
+    weights = xp.exp(-(across**2 + down**2) * xp.exp(-2 * blobs[:, 2]))
+    return xp.mean((weights @ blobs[:, 3:] - target) ** 2)
+
+
+def splat_inputs(rng: np.random.Generator, is_small: bool) -> Arrays:
+    side, count = (128, 200) if is_small else (512, 1000)
+    blobs = np.column_stack([rng.random((count, 2)), rng.uniform(-4, -3, count), rng.random((count, 3))])
+    return [blobs, np.linspace(0, 1, side), rng.random((side, side, 3))]

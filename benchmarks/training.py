@@ -93,7 +93,7 @@ class _Row:
 
         if is_compiled:
             torch.compiler.reset()
-            loss_of = torch.compile(loss_of, dynamic=False, fullgraph=True)
+            loss_of = torch.compile(loss_of, dynamic=False, fullgraph=self.make is not models.lstm)
 
         def step() -> Any:
             opt.zero_grad()

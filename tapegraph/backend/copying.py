@@ -206,9 +206,9 @@ def _write(operands: Operands, adds: bool) -> Move:
     values, target = operands
     devices.require_writable(target)
     if isinstance(target, VirtualArray):
-        return lambda _: _write_plainly(target, 0 if values is None else values, adds)
+        return lambda given: _write_plainly(given[1], 0 if given[0] is None else given[0], adds)
     if isinstance(values, VirtualArray):
-        return lambda _: write(target, values.concrete(), adds)  # type: ignore[attr-defined]
+        return lambda given: write(given[1], given[0].concrete(), adds)
     if values is None:
         return placing(operands, [Piece((), bytes(target.itemsize))])
     if values.shape != target.shape and np.broadcast_shapes(values.shape, target.shape) != target.shape:

@@ -149,7 +149,7 @@ class _Writer:
         count = 1 if split.inner == 1 else split.width
         for value in [each for each, _ in work if each in self.totals]:
             name, how, kind = self.totals[value], value.detail[0].upper(), C_NAMES[value.dtype]
-            before.append(f"{kind} {name}[{count}] = {{{', '.join([f'neutral<{how}, {kind}>()'] * count)}}};")
+            before += f"{kind} {name}[{count}];", f"for ({kind}& each : {name}) each = neutral<{how}, {kind}>();"
             after.append(
                 f"for ({kind}& each : {name}) each = across_team<{how}, {split.team}, {split.apart}>(each);"
             )

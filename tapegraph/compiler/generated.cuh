@@ -16,6 +16,16 @@ template <long long N> __device__ bool below(long long i) { return (unsigned lon
 template <long long Last> __device__ int clamped(int i) { return min(unsigned(i), unsigned(Last)); }
 template <long long Last> __device__ long long clamped(long long i) { return below<Last>(i) ? i : Last; }
 
+// Within 2 in the last place, over the whole range.
+__device__ inline float divide_quickly(float a, float b) {
+#ifdef __CUDA_ARCH__
+    asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+#else
+    return a / b;
+#endif
+}
+
 // Stores a thread's lanes, in packs that are as wide as their address allows.
 template <typename T, int Lanes> __device__ void store_lanes(T* to, const T (&lanes)[Lanes]) {
     constexpr int MOST = 16 / sizeof(T), EVEN = Lanes & -Lanes, WIDTH = EVEN < MOST ? EVEN : MOST;

@@ -157,7 +157,12 @@ def _quotient(index: Index, divisor: int) -> Index:
     atom, factor = rest.terms[0]
     if (atom.kind, factor, len(rest.terms)) == (QUOTIENT, 1, 1):
         return whole + (atom.of + rest.constant * atom.number) // (atom.number * divisor)
-    if (atom.kind, factor, len(rest.terms), rest.constant) == (REMAINDER, 1, 1, 0) and not atom.number % divisor:
+    if (atom.kind, factor, len(rest.terms), rest.constant) == (
+        REMAINDER,
+        1,
+        1,
+        0,
+    ) and not atom.number % divisor:
         return whole + atom.of // divisor % (atom.number // divisor)  # the form that `combination` can undo
     atom = Atom(f"({rest.text}) / {divisor}", QUOTIENT, rest, divisor, 0, rest.high // divisor)
     return whole + _index({atom: 1}, 0)

@@ -109,6 +109,13 @@ class LazyArray(devices.VirtualArray):
         order = order[0] if len(order) == 1 and np.iterable(order[0]) else order
         return self._view(self.window.transposed(order or range(self.ndim)[::-1]), self.part)
 
+    T = property(transpose)
+
+    def swapaxes(self, first: int, second: int) -> "LazyArray":
+        order = list(range(self.ndim))
+        order[first], order[second] = order[second], order[first]
+        return self.transpose(order)
+
     def reshape(self, *shape: Any) -> Array:
         shape = np.broadcast_to(0, self.shape).reshape(*shape).shape
         window = self.window.reshaped(shape)
@@ -338,6 +345,7 @@ def storable(arrays: Sequence[Any]) -> list[Value]:
 def through(trace: Trace, function: Callable[..., Array], *arrays: Array) -> Array:
     """Return the new array that a function of real arrays gives."""
     store(arrays)
+    trace.note_opaque()
     return owning(trace, function(*map(concrete, arrays)))
 
 

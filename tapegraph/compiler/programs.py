@@ -202,7 +202,10 @@ def step_function(name: str, dtype: DType, device: str) -> Callable[..., Array]:
         return operator.methodcaller("astype", dtype)
     if name == "complex":
         return lambda *pair: elementwise.joined(np.stack(np.broadcast_arrays(*pair), -1))
+    if name == "fma":
+        return lambda a, b, c: a * b + c
     if device == CPU:
+        name = "true_divide" if name == "divide_quickly" else name
         return _keep_on_host if name == "keep" else elementwise.function(name, CPU)
 
     def run(*given: Any) -> Array:

@@ -24,9 +24,28 @@ Element: TypeAlias = tuple[Value, Position]
 
 # Costs, in instructions. A GPU runs about 10 in the time in which it moves a byte.
 _BYTE, _LAUNCH = 10, 5 * 10**7
-_INSTRUCTIONS = {"true_divide": 8, "sqrt": 8, "exp": 8, "update": 3, "cast": 0.5} | dict.fromkeys(
+_INSTRUCTIONS = {
+    "true_divide": 8,
+    "divide_quickly": 4,
+    "sqrt": 8,
+    "exp": 8,
+    "update": 3,
+    "cast": 0.5,
+} | dict.fromkeys(
     (
-        *("add", "subtract", "multiply", "negative", "square", "absolute", "where", "keep", "real", "imag"),
+        *(
+            "add",
+            "subtract",
+            "multiply",
+            "fma",
+            "negative",
+            "square",
+            "absolute",
+            "where",
+            "keep",
+            "real",
+            "imag",
+        ),
         *("equal", "not_equal", "less", "less_equal", "greater", "greater_equal", "conjugate", "complex"),
         *("maximum", "minimum", "sign", "isnan", "logical_and", "logical_or", "logical_not"),
         *("bitwise_and", "bitwise_or", "invert"),
@@ -240,8 +259,10 @@ def _joins(kernel: Kernel, value: Value, cone: set[Element]) -> bool:
             found = indices.offset(indices.composed(at, element_at(value, flat)), strides)
             if member.size < whole:
                 is_own = found is total
-            else:
-                is_own = found is flat if size == whole else rows <= MAX_UNROLLED and found // rows is flat
+            elif size == whole and found is flat:
+                is_own = True
+            else:  # then a thread must own a whole row
+                is_own = split is not None and rows == split.width and inner == 1 and found // rows is total
             if not is_own:
                 return False
     kernel.size, kernel.split = whole, split

@@ -37,6 +37,7 @@ class Trace:
     def __init__(self, device: str, must_copy: bool = False) -> None:
         self.device, self.builder, self.reads = device, Builder(), Reads(must_copy)
         self.launched: list[Launched] = []
+        self.opaque: list[Origin] = []  # the ops that ran on real arrays
         self.memories: weakref.WeakSet[Any] = weakref.WeakSet()
         self.is_over = False
         self._recent: list[weakref.ref[Value]] = []  # the values that lazy arrays took since the last flush
@@ -46,6 +47,10 @@ class Trace:
     def note(self, value: Value) -> None:
         if value.operands:
             self._recent.append(weakref.ref(value))
+
+    def note_opaque(self) -> None:
+        if self.builder.origin is not None:
+            self.opaque.append(self.builder.origin)
 
     def read(self, array: Array) -> Value:
         """Return the present values of a real array."""

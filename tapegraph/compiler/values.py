@@ -34,15 +34,6 @@ from tapegraph.compiler.windows import Window
 STORED, CONSTANT, VIEW, UPDATE, REDUCE = "stored", "constant", "view", "update", "reduce"
 _COMBINE = {"sum": "add", "max": "maximum", "min": "minimum"}
 _NEUTRAL = {"sum": 0, "max": -math.inf, "min": math.inf}
-_EXACT = {
-    "add",
-    "subtract",
-    "multiply",
-    "true_divide",
-    "negative",
-    "cast",
-    "conjugate",
-}  # alike on any device
 _MAX_EXPONENT = 16  # that is done by multiplying
 
 _next_serial = itertools.count().__next__
@@ -193,7 +184,7 @@ class Builder:
         first, last = operands[0], operands[-1]
         if function == "cast" and first.dtype == dtype:
             return first
-        if function in _EXACT and all(each.function == CONSTANT for each in operands):
+        if all(each.function == CONSTANT for each in operands):
             with np.errstate(all="ignore"):
                 return self.constant(
                     step_function(function, dtype, CPU)(*[x.detail for x in operands]), dtype
@@ -208,7 +199,17 @@ class Builder:
             halves = 2 * float(last.detail)
             if halves.is_integer() and 0 < abs(halves) <= 2 * _MAX_EXPONENT:
                 return self._power(first, int(halves), shape, order)
+        if function == "true_divide" and self.origin is not None and self.origin.is_backward:
+            return self._quotient(first, last, shape, order)
         return self._make(function, operands, dtype, shape, order)
+
+    def _quotient(self, a: Value, b: Value, shape: Shape, order: Shape) -> Value:
+        """Return `a / b`, which in float32 may be out by 2 in the last place, and is then twice as quick.
+
+        That is for gradients and powers. A user's own division is exact, since `floor(6 / 3)` must be 2.
+        """
+        is_quick = a.dtype == dtypes.float32 and b.function != CONSTANT
+        return self._make("divide_quickly" if is_quick else "true_divide", (a, b), a.dtype, shape, order)
 
     def _power(self, x: Value, halves: int, shape: Shape, order: Shape) -> Value:
         """Return `x ** (halves / 2)` by squaring, which is far quicker than `pow`."""
@@ -221,7 +222,7 @@ class Builder:
         for bit in reversed(f"{abs(halves) // 2:b}"):
             product = apply("multiply", product, square) if bit == "1" else product
             square = apply("multiply", square, square)
-        return product if halves > 0 else apply("true_divide", one, product)
+        return product if halves > 0 else self._quotient(one, product, shape, order)
 
     def update(self, base: Value, part: Value, window: Window, shape: Shape, order: Shape) -> Value:
         """Return `base`, dense in that order, with `part` at a window that has an inverse."""

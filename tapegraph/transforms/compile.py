@@ -200,7 +200,7 @@ def _make_survivors_real(trace: Trace) -> None:
         found = [
             x
             for x in gc.get_objects()
-            if isinstance(x, Tensor) and type(getattr(x, "_array", None)) is LazyArray
+            if issubclass(type(x), Tensor) and type(getattr(x, "_array", None)) is LazyArray
         ]
         make_real([x for x in found if x._array.memory in memories])
 

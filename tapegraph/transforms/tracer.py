@@ -44,6 +44,7 @@ _FUSIBLE = {
     },
     "ops.arrays.layout": ("to",),
     "ops.elementwise.activations": ("softmax", "log_softmax"),
+    "ops.matrices.linalg": ("linear",),
     "ops.networks.losses": ("binary_cross_entropy",),
     "ops.signals.fourier": ("rfft", "irfft"),
     "ops.stats.reductions": ("prod", "argmax", "argmin", "cumsum"),
@@ -64,7 +65,6 @@ class Tracer(Listener, state.Tracer):
     def __init__(self, trace: Trace) -> None:
         self.trace, self.place = trace, OUTSIDE
         self._records: dict[int, Record] = {}
-        self._opaque: list[Origin] = []
         self._leaves: dict[int, Tensor] = {}  # whose `.grad` may be lazy, by id
         self._aliased: list[Array] = []
         self._count = 0
@@ -136,8 +136,8 @@ class Tracer(Listener, state.Tracer):
         given = {id(x): x for x in leaves_of([args, kwargs]) if isinstance(x, Tensor)}
         if place == OPAQUE:
             lazy.store([x._array for x in given.values()])
-            if outside != OPAQUE and (origin := self.trace.builder.origin):
-                self._opaque.append(origin)
+            if outside != OPAQUE:
+                self.trace.note_opaque()
         convert = (
             self._viewing
             if place == FUSIBLE
@@ -176,8 +176,7 @@ class Tracer(Listener, state.Tracer):
             if (
                 type(array) is LazyArray
                 or y._device != self.trace.device
-                or (owners.count(owner) > 1
-                and x is None)
+                or (owners.count(owner) > 1 and x is None)
             ):
                 continue
             if x is None:
@@ -268,7 +267,7 @@ class Tracer(Listener, state.Tracer):
         self._leaves.clear()
 
     def report(self) -> Report:
-        return Report(self.trace.launched, self._opaque, self._records)
+        return Report(self.trace.launched, self.trace.opaque, self._records)
 
     def end(self) -> None:
         self.store_gradients()

@@ -27,11 +27,15 @@ def summary(report: Report) -> Table:
         seconds = launches[0].seconds()
         total += seconds * len(launches)
         first, *others = _lines(origin for each in launches for origin in each.origins) or ["a copy"]
-        cells.append([name, "", f"{len(launches):,}", text.size(launches[0].bytes), text.duration(seconds), first])
+        cells.append(
+            [name, "", f"{len(launches):,}", text.size(launches[0].bytes), text.duration(seconds), first]
+        )
         cells += [[""] * 5 + [line] for line in others]
     moved = sum([each.bytes for each in report.launched])
     cells.append(["total", "", f"{len(report.launched):,}", text.size(moved), text.duration(total), ""])
-    notes = ["A kernel's bytes are those of the arrays that one launch reads and writes, and its time is for one."]
+    notes = [
+        "A kernel's bytes are those of the arrays that one launch reads and writes, and its time is for one."
+    ]
     if report.opaque:
         notes += ["Not fused, and not counted above:", *(f"  {line}" for line in _lines(report.opaque, None))]
     return Table("\n".join(aligned(cells) + notes))

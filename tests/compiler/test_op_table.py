@@ -29,7 +29,10 @@ def derivatives(case, order):
 
 def check(case, dtype, order, device):
     rng = np.random.default_rng(0)
-    xs = [tg.tensor(x + 0.5j * x[..., ::-1] if "complex" in dtype and x.ndim else x, dtype, device) for x in draw(case, rng)]
+    xs = [
+        tg.tensor(x + 0.5j * x[..., ::-1] if "complex" in dtype and x.ndim else x, dtype, device)
+        for x in draw(case, rng)
+    ]
     f = derivatives(case, order)
     try:
         expected = f(*xs)

@@ -45,7 +45,15 @@ class Program:
     def __call__(self, *inputs):
         self._rng, self._pool = np.random.default_rng([self.seed, 1]), [x * 1.5 for x in inputs]
         moves = [self._unary, *[self._binary] * 3, self._view, self._view, self._write, self._write]
-        moves += [self._reduce, self._reduce, self._centre, self._join, self._shift, self._outer, self._opaque]
+        moves += [
+            self._reduce,
+            self._reduce,
+            self._centre,
+            self._join,
+            self._shift,
+            self._outer,
+            self._opaque,
+        ]
         for _ in range(self.steps):
             y = self._choose(moves)(self._recent())
             if y.size <= _MAX_SIZE:
@@ -68,7 +76,9 @@ class Program:
         """Return a tensor that broadcasts to that shape."""
 
         def fits(x):
-            return x.ndim <= len(shape) and all(n in (1, m) for n, m in zip(x.shape[::-1], shape[::-1], strict=False))
+            return x.ndim <= len(shape) and all(
+                n in (1, m) for n, m in zip(x.shape[::-1], shape[::-1], strict=False)
+            )
 
         found = list(filter(fits, self._pool))
         return self._choose(found) if found else tg.sin(self._recent().sum() / 50)
@@ -77,7 +87,12 @@ class Program:
         def item(n):
             start, stop = sorted(self._rng.integers(0, n + 1, 2).tolist())
             options = [slice(None), slice(None), slice(1, None), slice(-1), slice(1, -1), slice(start, stop)]
-            options += [slice(None, None, -1), slice(start, None, 2), slice(stop, None, -3), *[start % (n or 1)] * bool(n)]
+            options += [
+                slice(None, None, -1),
+                slice(start, None, 2),
+                slice(stop, None, -3),
+                *[start % (n or 1)] * bool(n),
+            ]
             return self._choose(options)
 
         return *map(item, x.shape), ...
@@ -96,7 +111,9 @@ class Program:
             return x.permute(tuple(self._rng.permutation(x.ndim).tolist()))
         if kind == 1:  # of a copy, since whether a reshape is a view depends on the layout
             factor = self._choose([n for n in (1, 2, 3, 4, 5) if x.size % n == 0])
-            return x.copy().reshape(self._choose([(x.size,), (factor, x.size // factor), (x.size // factor, factor)]))
+            return x.copy().reshape(
+                self._choose([(x.size,), (factor, x.size // factor), (x.size // factor, factor)])
+            )
         if kind == 2 and x.ndim < 4:
             return tg.expand_dims(x, int(self._rng.integers(x.ndim + 1)))
         return x[self._index(x)]
@@ -116,7 +133,9 @@ class Program:
         count = np.prod([x.shape[axis] for axis in axes])
         if not count:
             return x.sum(axes, keepdims=keeps)
-        return self._choose([tg.mean, tg.mean, tg.var, tg.logsumexp, self._scaled_sum])(x, axes, keepdims=keeps)
+        return self._choose([tg.mean, tg.mean, tg.var, tg.logsumexp, self._scaled_sum])(
+            x, axes, keepdims=keeps
+        )
 
     @staticmethod
     def _scaled_sum(x, axes, keepdims):
@@ -127,7 +146,11 @@ class Program:
             return x
         axes = self._axes(x)
         powers = tg.exp(x - x.max(axes, keepdims=True).detach())
-        return powers / powers.mean(axes, keepdims=True) if self._rng.random() < 0.5 else x - x.mean(axes, keepdims=True)
+        return (
+            powers / powers.mean(axes, keepdims=True)
+            if self._rng.random() < 0.5
+            else x - x.mean(axes, keepdims=True)
+        )
 
     def _join(self, x):
         other = tg.broadcast_to(self._beside(x.shape), x.shape)

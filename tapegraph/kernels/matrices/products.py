@@ -6,12 +6,11 @@ from collections.abc import Callable
 import numpy as np
 
 from tapegraph.backend import blas, copying
-from tapegraph.backend.blas import matmul as matmul
 from tapegraph.backend.devices import Array, Shape
 from tapegraph.backend.dtypes import DType
 from tapegraph.backend.elementwise import cast, widen
 from tapegraph.backend.plans import Operands, planned
-from tapegraph.compiler import fused
+from tapegraph.compiler import fused, lazy, products
 from tapegraph.kernels.reductions import reduce
 
 # From two arrays, it gives the matrices to multiply and the shape that their product is to have.
@@ -49,9 +48,18 @@ def first_transposed(a: Array, b: Array) -> tuple[Array, Array, Shape]:
 
 def product(a: Array, b: Array, arrange: Arrange, tf32: bool, dtype: DType | None = None) -> Array:
     """Return the product that `arrange` gives. A GPU takes those views only while it plans."""
-    if type(a) is np.ndarray:
+    if type(a) is np.ndarray or type(a) is lazy.LazyArray:
         return _arranged((a, b), arrange, tf32, dtype)
     return _product_on_gpu((a, b), arrange, tf32, dtype)
+
+
+def matmul(a: Array, b: Array, tf32: bool, dtype: DType | None = None) -> Array:
+    """Return `blas.matmul`, also of lazy arrays."""
+    if type(a) is not lazy.LazyArray:
+        return blas.matmul(a, b, tf32, dtype)
+    if products.is_thin(a, b):
+        return cast(products.multiply(a, b), a.dtype if dtype is None else dtype)
+    return a.namespace.on_real(lambda a, b: blas.matmul(a, b, tf32, dtype), a, b)
 
 
 def _arranged(operands: Operands, arrange: Arrange, tf32: bool, dtype: DType | None) -> Array:

@@ -140,7 +140,8 @@ def _extreme(method: str, x: Tensor, axis: Axes, keepdims: bool) -> Result:
 
     def backward(gy: Tensor) -> Tensor:
         ties = (x == reduction.align(y)) | isnan(x)
-        return keep(reduction.align(gy) / sum(ties, reduction.axes, keepdims=True), ties)
+        count = sum(ties, reduction.axes, keepdims=True).astype(dtypes.accumulator(gy.dtype))
+        return keep(reduction.align(gy) / count, ties)
 
     return y, backward
 
