@@ -382,10 +382,10 @@ def adopted(trace: Trace, x: Any, dtype: DType | None = None) -> Array:
 
 
 def argument(trace: Trace, array: Array, slot: Slot | None) -> LazyArray:
-    """Return a copy of a row-major array. With a `slot`, a replay finds its address there."""
+    """Return a copy of an array. With a `slot`, a replay finds its address there."""
     value = Value.of(array) if slot is not None and slot.address is not None else trace.read(array)
     value.slot = slot if array.size else None
-    return wrapped(trace, value, array.shape, tuple(range(array.ndim)))  # type: ignore[no-any-return]
+    return wrapped(trace, value, array.shape, copying.order_of(array.shape, array.strides))  # type: ignore[no-any-return]
 
 
 # Elementwise work

@@ -52,7 +52,7 @@ _INSTRUCTIONS = {
     ),
     1,
 )
-_OTHER_FUNCTION = 25
+_OTHER_FUNCTION, _SINGLE_LOAD = 25, 4
 _LATER_USES = 2  # the guess for a value that is still held
 _MAX_CONE, _MAX_READS = 200, 10  # elements, and arrays
 # A broadcast that is this many times the size of what it is made from is not stored, within wider limits.
@@ -196,11 +196,16 @@ def _is_worth_storing(value: Value, cone: set[Element], reads: set[Value], deman
         )
     if demand is None or is_large:
         return True
-    work = sum(
-        [1 if each in reads else _INSTRUCTIONS.get(each.function, _OTHER_FUNCTION) for each, _ in cone]
-    )
+    work = sum([_instructions(each, each in reads, value.size) for each, _ in cone])
     recomputing = (demand.repeats - 1) * value.size * work + (demand.kernels - 1) * read * _BYTE
     return recomputing > (1 + demand.kernels) * own * _BYTE + _LAUNCH * demand.is_spread
+
+
+def _instructions(value: Value, is_read: bool, size: int) -> float:
+    """Return the cost of an element, in a kernel of that size. A broadcast array is seldom read in packs."""
+    if is_read:
+        return 1 if 2 * value.size > size else _SINGLE_LOAD
+    return _INSTRUCTIONS.get(value.function, _OTHER_FUNCTION)
 
 
 def _place(

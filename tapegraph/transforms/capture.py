@@ -106,14 +106,18 @@ class Call:
 
     def __init__(self, step: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> None:
         self._step, self._arguments = step, (args, kwargs)
-        given = leaves_of(self._arguments) if args or kwargs else []
-        on_device = [
-            x._device if isinstance(x, Tensor) else devices.device_of(x) for x in given if _has_device(x)
-        ]
-        self.device = on_device[0] if on_device else devices.get_default_device()
-        if self.device != CPU and any(map(_is_foreign, given)):  # a replay could not follow its values
-            self._arguments = map_leaves(lambda x: asarray(x).data if _is_foreign(x) else x, self._arguments)
-        self.has_only_host_arrays = not on_device and any(map(devices.is_array, given))
+        given = leaves_of([*args, *kwargs.values()]) if args or kwargs else []
+        first = next(filter(_has_device, given), None)
+        if first is None:
+            self.device = devices.get_default_device()
+        else:
+            self.device = first._device if isinstance(first, Tensor) else devices.device_of(first)
+        is_usual = {Tensor, devices.gpu_array}.issuperset(map(type, given))
+        if not is_usual and self.device != CPU and any(map(_is_foreign, given)):  # no replay could follow it
+            self._arguments = args, kwargs = map_leaves(
+                lambda x: asarray(x).data if _is_foreign(x) else x, self._arguments
+            )
+        self.has_only_host_arrays = first is None and any(map(devices.is_array, given))
         self.inputs: list[Tensor] = []
         self._places: dict[int, int] = {}  # by id
         self.from_arrays: list[int] = []  # the places of the inputs that came as raw arrays
@@ -121,19 +125,20 @@ class Call:
             self.device,
             local.state.precision,
             local.state.is_numpy_code,
-            self._describe(self._arguments) if args or kwargs else None,
+            *map(self._describe, args),
+            self._describe(kwargs) if kwargs else None,
         )
 
     def _describe(self, value: Any) -> Hashable:
-        if isinstance(value, Tensor) and value._kind == LEAF:  # its gradient is its own, so it is not copied
+        if (is_tensor := isinstance(value, Tensor)) and value._kind == LEAF:  # whose gradient is its own
             return LEAF, value._key
-        if isinstance(value, Tensor) or devices.is_array(value):
+        if is_tensor or devices.is_array(value):
             if (place := self._places.setdefault(id(value), len(self.inputs))) == len(self.inputs):
-                self.inputs.append(value if isinstance(value, Tensor) else as_tensor(value, self.device))
-                if not isinstance(value, Tensor):
+                self.inputs.append(value if is_tensor else as_tensor(value, self.device))
+                if not is_tensor:
                     self.from_arrays.append(place)
             x = self.inputs[place]
-            return place, x is value, x.shape, x.dtype, x.device
+            return place, is_tensor, x._array.shape, x._array.dtype, x._device
         if isinstance(value, dict):
             return type(value), *[(key, self._describe(each)) for key, each in value.items()]
         if isinstance(value, list | tuple):
@@ -176,7 +181,7 @@ def _record(call: Call, warm_up: StepNotes) -> Recorded:
 
 
 def has_replay_layout(x: Tensor) -> bool:
-    return x._device == CPU or (x._array.flags.c_contiguous and not x._array.data.ptr % ALIGNMENT)
+    return x._device == CPU or (x._array._c_contiguous and not x._array.data.ptr % ALIGNMENT)
 
 
 def _is_foreign(value: Any) -> bool:

@@ -209,7 +209,7 @@ def _arguments(call: Call, is_unsafe: Callable[[Array], bool]) -> list[Array]:
     """Return the arguments' arrays, laid out as the kernels expect."""
     return [
         x._array
-        if has_replay_layout(x) and x._array.flags.c_contiguous and not is_unsafe(x._array)
+        if has_replay_layout(x) and not is_unsafe(x._array)
         else copying.copy(x._array)
         for x in call.inputs
     ]

@@ -1,6 +1,8 @@
 """One step as a CUDA graph: recording it, and giving each replay the effect of a plain call."""
 
 import contextlib
+import itertools
+import operator
 import traceback
 import weakref
 from collections.abc import Callable
@@ -14,6 +16,9 @@ from tapegraph.engine import storage
 from tapegraph.engine.tensor import Tensor
 from tapegraph.transforms.step_notes import StepNotes
 from tapegraph.utils import source
+
+
+_NONES = itertools.repeat(None)
 
 
 class Replay:
@@ -66,6 +71,7 @@ class Replay:
         self._older_tensors = [
             x for x, array, _ in notes.tensors.values() if x() is not None and id(array()) not in own
         ]
+        self._sent = b""  # the runtime scalars that the device has
         self._last_gradients: list[weakref.ref[Tensor]] = []  # the gradients that the last replay left
         notes.run.kept["used"], notes.run.used = _alive(notes.run.used), []
 
@@ -93,7 +99,7 @@ class Replay:
 
     def is_valid(self) -> bool:
         """Return whether a replay would still do what a plain call does."""
-        return self._notes.guards_hold() and all(each() is not None for each in self._older_tensors)
+        return self._notes.guards_hold() and all(map(operator.is_not, map(operator.call, self._older_tensors), _NONES))
 
     def __call__(self, inputs: list[Tensor]) -> Any:
         """Replay the step. Its results are in the graph's memory, until the next replay."""
@@ -113,7 +119,9 @@ class Replay:
         if run.fills:
             for words, fill in run.fills:
                 words[:] = fill()
-            copying.send(run.host_scalars, run.device_scalars)
+            if (words := run.host_scalars.tobytes()) != self._sent:  # often an address repeats
+                copying.send(run.host_scalars, run.device_scalars)
+                self._sent = words
         self._graph.launch()
 
         self._last_gradients = []

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from tapegraph.backend import devices, recording
 from tapegraph.backend.devices import CPU, Array, owner_of
 from tapegraph.backend.recording import Recording
-from tapegraph.engine.node import new_key
+from tapegraph.engine.node import CONSTANT, new_key
 from tapegraph.engine.state import Listener, listening
 from tapegraph.engine.tensor import Tensor
 from tapegraph.utils.contexts import Body, restoring
@@ -58,7 +58,7 @@ class StepNotes(Listener):
     def guards_hold(self) -> bool:
         """Return whether all that the run depended on is as it was then."""
         for tensor, array, kind in self.tensors.values():
-            if (x := tensor()) is not None and (x._array is not array() or x._kind != kind):
+            if (x := tensor()) is not None and (x._array is not array() or (x._node.kind if x._node else CONSTANT) != kind):
                 return False
         for leaf, was_there, is_read in self.gradients.values():
             if is_read and (leaf._grad is not None) != was_there:
