@@ -173,7 +173,8 @@ def _allocating(shape: Shape, like: Array, keeps_order: bool = True) -> Callable
     return lambda: empty(stored, dtype).transpose(back)
 
 
-def order_of(shape: Shape, strides: Sequence[int]) -> Shape:
+@functools.lru_cache(maxsize=4096)
+def order_of(shape: Shape, strides: Shape) -> Shape:
     """Return the axes from outermost to innermost. Those of length 1, or broadcast, stay in their places."""
     steps = [abs(stride) * (n > 1) for n, stride in zip(shape, strides, strict=True)]
     inward = iter(sorted([axis for axis, step in enumerate(steps) if step], key=lambda axis: -steps[axis]))

@@ -7,6 +7,7 @@ Numbers that may differ between the steps of a loop, such as a time or a row's o
 the text. launching.py fills each with a literal or a parameter.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -149,7 +150,10 @@ class _Writer:
         count = 1 if split.inner == 1 else split.width
         for value in [each for each, _ in work if each in self.totals]:
             name, how, kind = self.totals[value], value.detail[0].upper(), C_NAMES[value.dtype]
-            before += f"{kind} {name}[{count}];", f"for ({kind}& each : {name}) each = neutral<{how}, {kind}>();"
+            before += (
+                f"{kind} {name}[{count}];",
+                f"for ({kind}& each : {name}) each = neutral<{how}, {kind}>();",
+            )
             after.append(
                 f"for ({kind}& each : {name}) each = across_team<{how}, {split.team}, {split.apart}>(each);"
             )
@@ -280,15 +284,9 @@ class _Turn:
         offsets: dict[Element, list[Index]] = {}
         packs: dict[tuple[Value, Index, int], dict[Index, None]] = {}
         for value, at in elements:
-            extent = extents[value]
-            offset = indices.offset(at, extent.strides) + extent.origin
-            lanes = range(self._width) if _LANE in offset.variables else ()
-            offsets[value, at] = [_at_lane(offset, lane) for lane in lanes] or [offset]
-            for each in offsets[value, at]:
-                width = math.gcd(extent.alignment, *[factor for _, factor in each.terms])
-                start = _aligned(each, width)
-                if not start.is_below(extent.length - width + 1):  # it will be clamped
-                    start = _aligned(each, width := math.gcd(width, extent.length))
+            places = _places(at, extents[value], self._width)
+            offsets[value, at] = [each for each, _, _ in places]
+            for each, start, width in places:
                 packs.setdefault((value, start, width), {})[each] = None
         texts: dict[tuple[Value, Index], str] = {}
         for (value, start, width), wanted in packs.items():
@@ -314,6 +312,18 @@ class _Turn:
                 name = writer.name("in")
                 self._shared.append(f"const {C_NAMES[value.dtype]} {name}[] = {{{', '.join(own)}}};")
                 self._found[value, at] = f"{name}[k]", True
+
+
+@functools.lru_cache(maxsize=2**14)
+def _places(at: Position, extent: Extent, lanes: int) -> list[tuple[Index, Index, int]]:
+    """Return an element's offset in each lane, with the start and the width of the widest pack around it."""
+    offset, places = indices.offset(at, extent.strides) + extent.origin, []
+    for each in [_at_lane(offset, lane) for lane in range(lanes)] if _LANE in offset.variables else [offset]:
+        width = math.gcd(extent.alignment, *[factor for _, factor in each.terms])
+        if not _aligned(each, width).is_below(extent.length - width + 1):  # it will be clamped
+            width = math.gcd(width, extent.length)
+        places.append((each, _aligned(each, width), width))
+    return places
 
 
 def _at_lane(index: Index, lane: int) -> Index:

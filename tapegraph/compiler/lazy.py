@@ -17,7 +17,7 @@ from tapegraph.backend import copying, devices, dtypes
 from tapegraph.backend.common import address
 from tapegraph.backend.devices import CPU, Array, Shape
 from tapegraph.backend.dtypes import DType
-from tapegraph.backend.regions import Layout, restrided
+from tapegraph.backend.regions import Footprint, Layout, restrided
 from tapegraph.compiler import indices, symbols
 from tapegraph.compiler.memory import Memory, is_dense
 from tapegraph.compiler.programs import Program
@@ -28,6 +28,7 @@ from tapegraph.compiler.windows import Window
 from tapegraph.utils.trees import map_leaves
 
 _PARTS = "real", "imag"
+_MAX_DECIMALS = 30  # for which float32 can scale
 _BASIC = int, slice, type(None), type(...)
 
 
@@ -78,8 +79,8 @@ class LazyArray(devices.VirtualArray):
 
     @property
     def address(self) -> int:
-        """Where it starts. Until it is pinned, that counts from the start of its memory."""
-        return self._offset + (0 if self.memory.real is None else address(self.memory.real))
+        """Where it starts, to compare with other arrays in its memory. Pinning does not change it."""
+        return self._offset + self.memory.start
 
     @property
     def flags(self) -> Any:
@@ -179,7 +180,7 @@ class LazyArray(devices.VirtualArray):
         return y.copy() if order == "C" else y
 
     def round(self, decimals: int) -> Array:
-        if self.dtype not in dtypes.FLOATS:
+        if self.dtype not in dtypes.FLOATS or abs(decimals) > _MAX_DECIMALS:
             return through(self.memory.trace, lambda x: x.round(decimals), self)
         return apply([self], _round, decimals)[0]
 
@@ -240,6 +241,9 @@ class LazyArray(devices.VirtualArray):
         self.memory.trace.reads.before_write(array)
         return array
 
+    def get(self) -> Array:
+        return devices.to_host(self.pinned())
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or name in LazyArray.__slots__:
             raise AttributeError(name)
@@ -262,6 +266,15 @@ class LazyArray(devices.VirtualArray):
 
     def __repr__(self) -> str:
         return f"<lazy {self.dtype} array of shape {self.shape}>"
+
+    def __bool__(self) -> bool:
+        return bool(self.pinned())
+
+    def __eq__(self, other: Any) -> Array:
+        return call("equal", self, other)
+
+    def __ne__(self, other: Any) -> Array:
+        return call("not_equal", self, other)
 
     def __add__(self, other: Any) -> Array:
         return call("add", self, other)
@@ -322,6 +335,14 @@ def is_raw(x: Array) -> bool:
     return type(x) is LazyArray and x.is_raw
 
 
+def footprint_of(array: Array) -> Footprint:
+    """Return an array's footprint. A real one in pinned memory counts its address as the lazy ones there do."""
+    found, owner = Footprint.of(array), devices.owner_of(array)
+    if type(owner) is not LazyArray or type(array) is LazyArray:
+        return found
+    return found._replace(start=found.start - address(owner.memory.real) + owner.memory.start)
+
+
 def concrete(x: Any) -> Any:
     return x.concrete() if type(x) is LazyArray else x
 
@@ -370,7 +391,7 @@ def viewing(trace: Trace, array: Array) -> LazyArray:
     if math.gcd(address(array), *array.strides) % array.itemsize:  # as in a field of a structured array
         array = array.copy()
     memory = Memory(trace, array.shape, array.dtype, ())
-    memory.real = array
+    memory.real, memory.start = array, address(array)
     return LazyArray(memory, Window(array.shape, tuple([n // array.itemsize for n in array.strides])), array)
 
 
@@ -401,7 +422,7 @@ def apply(operands: Sequence[Any], function: Callable[..., Any], *settings: Any)
     arrays = [x for x in operands if devices.is_array(x)]
     kinds = [(x.dtype,) if devices.is_array(x) else (None, x, repr(x)) for x in operands]
     program = _traced(function, settings, *kinds)
-    shape, trace = np.broadcast_shapes(*[x.shape for x in arrays]), trace_among(arrays)
+    shape, trace = functools.reduce(_joint_shape, [x.shape for x in arrays]), trace_among(arrays)
     return run(trace, program, [arrays[place] for place in program.used], shape)
 
 
@@ -422,8 +443,8 @@ def run(trace: Trace, program: Program, operands: Sequence[Any], shape: Shape) -
         results = program.run_by_steps(list(map(concrete, operands)), shape, trace.device)
         return [owning(trace, y) for y in results]
     builder, plain = trace.builder, tuple(range(len(shape)))
-    whole = (x for x in operands if getattr(x, "shape", None) == shape and not Layout.of(x).repeated_axes)
-    order = next((copying.order_of(shape, x.strides) for x in whole), plain)
+    orders = (_order_if_whole(shape, x.strides) for x in operands if getattr(x, "shape", None) == shape)
+    order = next(filter(None, orders), plain)
     # Each step has the least shape that it can, so what is broadcast is computed only once.
     steps: list[tuple[Value, Shape]] = []
     for name, places, dtype, detail in program.steps:
@@ -439,6 +460,11 @@ def run(trace: Trace, program: Program, operands: Sequence[Any], shape: Shape) -
     return [
         wrapped(trace, builder.broadcast(steps[each][0], shape), shape, order) for each in program.results
     ]
+
+
+@functools.lru_cache(maxsize=1024)
+def _order_if_whole(shape: Shape, strides: Shape) -> Shape | None:
+    return None if Layout.from_strides(shape, strides, 1).repeated_axes else copying.order_of(shape, strides)
 
 
 def _without_repeats(x: LazyArray) -> tuple[Value, Shape]:

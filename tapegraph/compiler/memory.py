@@ -28,22 +28,13 @@ class Memory:
     With `may_lend`, an op may get the very array that the value was read from, in place of a copy.
     """
 
-    __slots__ = (
-        "__weakref__",
-        "_small_writes",
-        "dtype",
-        "may_lend",
-        "order",
-        "real",
-        "shape",
-        "trace",
-        "value",
-    )
-
     def __init__(self, trace: Trace, shape: Shape, dtype: DType, order: Shape) -> None:
         self.trace, self.shape, self.dtype, self.order = trace, shape, dtype, order
         self.value: Value | None = None
         self.real: Array = None
+        self.start = (
+            ALIGNMENT  # the address that its arrays count from, which is made up unless it began real
+        )
         self.may_lend, self._small_writes = False, 0
         trace.memories.add(self)
 

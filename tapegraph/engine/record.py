@@ -17,7 +17,7 @@ Backward: TypeAlias = Closure | tuple[Closure | None, ...] | None
 Place: TypeAlias = int | tuple[int, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Definition:
     """What all the records of one op have in common. A built-in op sets the traits with `op.declares`."""
 

@@ -34,7 +34,7 @@ class Conversions:
     def numpy(self: Tensor) -> np.ndarray[Any, Any]:
         """A copy on the host."""
         host = self._on_host()
-        return host.copy() if host is self._array else host
+        return host.copy() if self._device == CPU else host
 
     def item(self: Tensor) -> Any:
         """The only element, as a Python number."""

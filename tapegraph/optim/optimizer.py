@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from tapegraph.backend import copying, devices, dtypes, recording
+from tapegraph.compiler import lazy
 from tapegraph.engine import storage
 from tapegraph.engine.create import as_tensor, tensor
 from tapegraph.engine.node import LEAF, RESULT
@@ -175,8 +176,8 @@ class Optimizer:
         if overflow is not None or isinstance(taken, Tensor):
             steps = self._count_on_device(parameters, taken)
             count = updates.DeviceCount(steps.data, None if overflow is None else overflow.data)
-        weights, gradients = [p._array for p in parameters], [p._grad._array for p in parameters]  # type: ignore[union-attr]
-        columns = [[x._array for x in each] if each else None for each in kept]
+        weights, gradients = _arrays(parameters), [p._grad._array for p in parameters]  # type: ignore[union-attr]
+        columns = [_arrays(each) if each else None for each in kept]
         with storage.writing(weights):
             updates.update(self._rule, weights, gradients, columns, current, count)
         if step is not None:
@@ -267,6 +268,12 @@ class Optimizer:
     def _settings(self, group: Group) -> Sequence[float]:
         """Return the rule's settings that follow the sign."""
         raise NotImplementedError
+
+
+def _arrays(tensors: list[Tensor]) -> list[devices.Array]:
+    """Return the memory to update. A tensor that was made inside a compiled step may have none yet."""
+    arrays = [x._array for x in tensors]
+    return list(map(lazy.pinned, arrays)) if lazy.among(arrays) else arrays
 
 
 def _ready(states: list[dict[str, Any]], name: str, parameters: list[Tensor]) -> list[Tensor]:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 from tapegraph.backend import devices, dtypes, recording
-from tapegraph.backend.devices import owner_of
+from tapegraph.backend.devices import Array, owner_of
 from tapegraph.compiler import lazy
 from tapegraph.engine import storage
 from tapegraph.engine.closures import held_by
@@ -69,11 +69,13 @@ class _Op(NamedTuple):
     @classmethod
     def along(cls, tape: list[Record]) -> list["_Op"]:
         seen: dict[int, object] = {}
-        ops = []
+        ops, picked = [], _picked_from_lazy_arrays(tape)
         for r in tape:
             shapes = [(node.shape, node.dtype) for node in (*r._inputs, *r._outputs)]
             outline = [repr(r._settings), shapes, [place for place, _ in r._edges]]
-            ops.append(cls(r.op, outline, [node for _, node in r._edges], r._outputs, _samples_of(r, seen)))
+            ops.append(
+                cls(r.op, outline, [node for _, node in r._edges], r._outputs, _samples_of(r, seen, picked))
+            )
         return ops
 
 
@@ -119,8 +121,8 @@ class _Call:
     def defer(self, graphs: Sequence[Graph], lengths: list[int], result: Any) -> None:
         """Drop the closures of the records that came after those `lengths`."""
         tapes = [graph.tape[n:] for graph, n in zip(graphs, lengths, strict=True)]
-        self._ops = list(map(_Op.along, tapes))
         self._sums = _sums_of(result, self.log.start) if any(tapes) else []
+        self._ops = list(map(_Op.along, tapes))
         # The older tensors that it only read are kept as a closure's are: a recorded write preserves them.
         used = [each for key, each in self.log.tensors.items() if key in self.log.used]
         self._read = [each for each in used if not self.log.wrote(each.array)]
@@ -241,17 +243,25 @@ def _blank_copy(graph: Graph) -> Graph:
     return blank
 
 
-def _samples_of(record: Record, seen: dict[int, object]) -> list[samples.Sample]:
+def _picked_from_lazy_arrays(tape: list[Record]) -> dict[int, Array]:
+    """Return, by id, the elements to sample of each lazy array that is kept. A few kernels compute them all."""
+    if local.state.tracer is None or recording.capturing():
+        return {}
+    held = held_by([record.backward for record in tape], {})
+    picked = {id(x): samples.pick(x).copy() for x, _ in held if type(x) is lazy.LazyArray}
+    lazy.store(list(picked.values()))
+    return picked
+
+
+def _samples_of(record: Record, seen: dict[int, object], picked: dict[int, Array]) -> list[samples.Sample]:
     if recording.capturing():  # a replay cannot compare them; the step's first call did
         return []
     if type(backward := record.backward) is _Dropped:
         return backward.call.held_at(backward.which, backward.place)
     found = []
     for array, x in held_by(backward, seen):
-        if type(array) is lazy.LazyArray:  # a sample would keep it from being fused; the results are compared
-            continue
         if x is not None:
-            found.append(samples.spread(array))
+            found.append(samples.spread(picked.get(id(array), array)))
         if array.dtype.kind in "biu" and (x is not None or record._definition.keeps_nothing):
             found.append(samples.sums(array))  # an index or a mask, of which every element matters
     return found

@@ -33,6 +33,7 @@ from tapegraph.transforms.capture import Call, Recorded, StepCache, copied, has_
 from tapegraph.transforms.replay import Replay
 from tapegraph.transforms.step_notes import StepNotes
 from tapegraph.transforms.tracer import Report, Tracer, make_real
+from tapegraph.utils.contexts import without_collection
 from tapegraph.utils.errors import named
 from tapegraph.utils.trees import map_leaves
 
@@ -124,7 +125,7 @@ class _Run:
         """Run the step, and return its outputs."""
         tracer = Tracer(trace := Trace(self._device, self.must_copy))
         try:
-            with listening(tracer), setting("tracer", tracer):
+            with without_collection(), listening(tracer), setting("tracer", tracer):
                 arrays = self._store(self._call(call, arguments, trace), tracer)
         finally:
             tracer.end()
@@ -208,9 +209,7 @@ def _make_survivors_real(trace: Trace) -> None:
 def _arguments(call: Call, is_unsafe: Callable[[Array], bool]) -> list[Array]:
     """Return the arguments' arrays, laid out as the kernels expect."""
     return [
-        x._array
-        if has_replay_layout(x) and not is_unsafe(x._array)
-        else copying.copy(x._array)
+        x._array if has_replay_layout(x) and not is_unsafe(x._array) else copying.copy(x._array)
         for x in call.inputs
     ]
 

@@ -17,7 +17,6 @@ from tapegraph.engine.tensor import Tensor
 from tapegraph.transforms.step_notes import StepNotes
 from tapegraph.utils import source
 
-
 _NONES = itertools.repeat(None)
 
 
@@ -99,7 +98,9 @@ class Replay:
 
     def is_valid(self) -> bool:
         """Return whether a replay would still do what a plain call does."""
-        return self._notes.guards_hold() and all(map(operator.is_not, map(operator.call, self._older_tensors), _NONES))
+        return self._notes.guards_hold() and all(
+            map(operator.is_not, map(operator.call, self._older_tensors), _NONES)
+        )
 
     def __call__(self, inputs: list[Tensor]) -> Any:
         """Replay the step. Its results are in the graph's memory, until the next replay."""

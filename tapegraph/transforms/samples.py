@@ -24,7 +24,12 @@ class Sample(NamedTuple):
 def spread(array: Array) -> Sample:
     """Sample elements from all over `array`, which costs the same at any size."""
     with devices.use(devices.device_of(array)):
-        return Sample(parts(array[_grid(array.shape)]).astype(np.float64).ravel(), _tolerance(array))
+        return Sample(parts(pick(lazy.concrete(array))).astype(np.float64).ravel(), _tolerance(array))
+
+
+def pick(array: Array) -> Array:
+    """Return a view of the elements that `spread` takes."""
+    return array[_grid(array.shape)]
 
 
 def sums(array: Array) -> Sample:

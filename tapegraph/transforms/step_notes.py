@@ -58,7 +58,9 @@ class StepNotes(Listener):
     def guards_hold(self) -> bool:
         """Return whether all that the run depended on is as it was then."""
         for tensor, array, kind in self.tensors.values():
-            if (x := tensor()) is not None and (x._array is not array() or (x._node.kind if x._node else CONSTANT) != kind):
+            if (x := tensor()) is not None and (
+                x._array is not array() or (x._node.kind if x._node else CONSTANT) != kind
+            ):
                 return False
         for leaf, was_there, is_read in self.gradients.values():
             if is_read and (leaf._grad is not None) != was_there:

@@ -30,7 +30,7 @@ from tapegraph.engine.tensor import Tensor
 from tapegraph.utils import source
 from tapegraph.utils.trees import leaves_of, map_leaves
 
-MAX_OPS = 200_000  # in one call, forward and backward together
+MAX_OPS = 100_000  # in one call, without those of backward passes
 # Where the thread is: outside any op, inside a fusible one, or inside an opaque one.
 OUTSIDE, FUSIBLE, OPAQUE = range(3)
 
@@ -72,7 +72,7 @@ class Tracer(Listener, state.Tracer):
     # Ops
 
     def op_for(self, definition: Definition, tensors: Sequence[Tensor], is_operator: bool) -> Any:
-        if not definition.is_built_in or _TRACED.get(id(definition)) is definition:
+        if not definition.is_built_in or hasattr(definition.forward, "_is_traced"):
             return None
         if (tensors[0]._device if tensors else devices.get_default_device()) != self.trace.device:
             return None
@@ -87,11 +87,12 @@ class Tracer(Listener, state.Tracer):
         return functools.partial(self._call, definition, tensors, is_raw)
 
     def _begin(self, origin: Origin) -> None:
-        self._count += 1
+        self._count += not local.state.in_backward
         if self._count > MAX_OPS:
             raise RuntimeError(
-                f"compile: expected at most {MAX_OPS:,} ops in a call, forward and backward together. Compile a "
-                "function for some of the loop's steps, and call that in a loop: tg.vjp gives its gradient"
+                f"compile: expected at most {MAX_OPS:,} ops in a call. Compile a function for some of the "
+                "loop's steps, and call that in a loop. For a gradient, compile its tg.vjp too, and call "
+                "that for each part, last to first"
             )
         self.trace.flush_if_long()
         self.trace.builder.origin = origin
@@ -284,10 +285,7 @@ def make_real(tensors: Sequence[Tensor]) -> None:
             x._node.memory = id(owner_of(x._array))
 
 
-_TRACED: dict[int, Definition] = {}  # by id, those that `_traced` has made
-
-
-@functools.cache
+@functools.lru_cache(maxsize=1024)
 def _traced(definition: Definition) -> Any:
     """Return the same op, with a forward that goes through the thread's tracer."""
 
@@ -295,9 +293,8 @@ def _traced(definition: Definition) -> Any:
     def forward(*args: Any, **kwargs: Any) -> Any:
         return local.state.tracer.run(definition, definition.forward, args, kwargs)  # type: ignore[union-attr]
 
-    own = dataclasses.replace(definition, forward=forward)
-    _TRACED[id(own)] = own
-    return op.from_definition(own)
+    vars(forward)["_is_traced"] = True
+    return op.from_definition(dataclasses.replace(definition, forward=forward))
 
 
 def _is_fusible(definition: Definition) -> bool:

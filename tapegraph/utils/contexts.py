@@ -6,6 +6,7 @@ graph would then go on recording, or autocast go on rounding, for the rest of a 
 """
 
 import functools
+import gc
 import inspect
 import weakref
 from collections.abc import Callable, Generator
@@ -105,3 +106,15 @@ def restoring(function: Callable[[*Args], Body]) -> Callable[[*Args], Context]:
         return Context(make, args)
 
     return make
+
+
+@restoring
+def without_collection() -> Body:
+    """Pause the garbage collector, which would spend most of the time searching a long tape for cycles."""
+    was_enabled = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -8,6 +8,7 @@ import numpy as np
 
 from tapegraph.backend import devices, dtypes
 from tapegraph.backend.elementwise import parts, widen
+from tapegraph.compiler.lazy import concrete
 from tapegraph.engine.create import tensor
 from tapegraph.engine.node import LEAF, Node
 from tapegraph.engine.record import Place, Record, position_of
@@ -63,10 +64,12 @@ def forward_fault(op: str | None, arguments: list[Any], result: Any, is_recorded
 def _without_masked(y: Tensor, operands: list[Any]) -> Tensor:
     """Return `y` with 0 for each infinity at a place where an operand had one."""
     with devices.use(y.device):
-        xp, array = devices.xp_on(y.device), widen(y._array)
+        xp, array = devices.xp_on(y.device), widen(concrete(y._array))
         for x in operands:
             if any(map(_count_non_finite, members([x]))):
-                held = widen((x if isinstance(x, Tensor) else tensor(x, np.float64, y.device))._array)
+                held = widen(
+                    concrete((x if isinstance(x, Tensor) else tensor(x, np.float64, y.device))._array)
+                )
                 array = xp.where(xp.isinf(held) & xp.isinf(array), 0, array)
         return Tensor(array)
 
@@ -98,7 +101,7 @@ def _count_non_finite(value: Any) -> dict[str, int]:
     if not isinstance(value, Tensor) or value.dtype not in dtypes.INEXACT:
         return {}
     with devices.use(value.device):
-        array, xp = parts(widen(value._array)), devices.xp_on(value.device)
+        array, xp = parts(widen(concrete(value._array))), devices.xp_on(value.device)
         if xp.isfinite(array).all():
             return {}
         masks = {_NAN: xp.isnan(array), _INF: array == math.inf, _MINUS_INF: array == -math.inf}

@@ -47,15 +47,15 @@ def picture(report: Report, fold: bool) -> Picture:
     names = {id(each): name for name, launches in _by_kernel(report).items() for each in launches}
     homes: dict[Record, tuple[int, Visit]] = {}  # with the number of the launch
     code: dict[Record, dict[str, str]] = collections.defaultdict(dict)
+    opaque = {report.records.get(origin.key) for origin in report.opaque if not origin.is_backward}
     for number, launch in enumerate(report.launched):
         box = Visit(names[id(launch)])
         for origin in launch.origins:
             if (record := report.records.get(origin.key)) is not None:
-                if not origin.is_backward:
+                if not origin.is_backward and record not in opaque:
                     homes.setdefault(record, (number, box))
                 if launch.source is not None:
                     code[record][f"{box}{', backward' * origin.is_backward}"] = launch.source
-    opaque = {report.records.get(origin.key) for origin in report.opaque}
     users: dict[Node, Record] = {}
     for record in reversed(records):  # a view makes no value, so it goes with the op that reads it
         readers = [users[node] for node in record._outputs if users.get(node) in homes]

@@ -1,7 +1,5 @@
 """Chooses how much of a tape to show."""
 
-import contextlib
-import gc
 import itertools
 import math
 import operator
@@ -63,18 +61,6 @@ class Outline(NamedTuple):
         if part.kind is STRETCH:
             return f"ops {part.spans[0][0]:,} to {part.spans[0][-1]:,}"
         return printable(firsts[0].op)
-
-
-@contextlib.contextmanager
-def without_collection() -> Iterator[None]:
-    """Pause the garbage collector, which would spend most of the time searching a long tape for cycles."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def outlines(

@@ -7,12 +7,13 @@ from tapegraph.engine.backward import leading_to
 from tapegraph.engine.graph import Graph
 from tapegraph.engine.node import Node as Value
 from tapegraph.engine.record import Record
+from tapegraph.utils.contexts import without_collection
 from tapegraph.utils.labels import Pass
 from tapegraph.viz import colour, text, totals
 from tapegraph.viz.folding import LOOP, MIX, OP, SCOPE, Part
 from tapegraph.viz.kept import parameters_of
 from tapegraph.viz.nodes import BACKWARD, COLLAPSED, FILLS, INPUT, PARAMETER, Edge, Node
-from tapegraph.viz.outline import Outline, outlines, without_collection
+from tapegraph.viz.outline import Outline, outlines
 
 # Graphviz's time grows quickly with the nodes, and with the rows that edges have to cross.
 MAX_NODES, MAX_CROSSED = 1000, 4000

@@ -5,9 +5,10 @@ from collections.abc import Iterable
 
 from tapegraph.engine.graph import Graph
 from tapegraph.engine.record import Record
+from tapegraph.utils.contexts import without_collection
 from tapegraph.viz import kept, text, totals
 from tapegraph.viz.folding import OP, SCOPE
-from tapegraph.viz.outline import Outline, outlines, without_collection
+from tapegraph.viz.outline import Outline, outlines
 from tapegraph.viz.watch import is_profiled
 
 _READABLE = 150  # rows of ops

@@ -8,10 +8,10 @@ from typing import Any
 from tapegraph.engine.node import Node as Value
 from tapegraph.engine.record import Record
 from tapegraph.methods.records import abridged, describe
+from tapegraph.utils.contexts import without_collection
 from tapegraph.utils.settings import as_text
 from tapegraph.viz import kept, text, totals
 from tapegraph.viz.nodes import Node
-from tapegraph.viz.outline import without_collection
 from tapegraph.viz.picture import Picture
 
 _MAX_LISTED, _MIN_LISTED_PER_NODE = 4000, 10  # ops that get their own details; a node's totals cover the rest

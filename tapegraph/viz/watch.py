@@ -11,6 +11,7 @@ import numpy as np
 
 from tapegraph.backend.devices import Array
 from tapegraph.backend.timing import Span
+from tapegraph.compiler.lazy import concrete
 from tapegraph.engine.node import Node
 from tapegraph.engine.record import Definition, Record
 from tapegraph.engine.state import local, setting
@@ -87,12 +88,14 @@ class BackwardWatch:
 
     def finish(self, gradients: dict[Node, Tensor]) -> None:
         if self._flags & PROFILE:
-            self._graph._watch.norms.update({node.key: norm(gx._array) for node, gx in gradients.items()})
+            self._graph._watch.norms.update(
+                {node.key: norm(concrete(gx._array)) for node, gx in gradients.items()}
+            )
 
     def before(self, record: Record, incoming: Sequence[Tensor | None]) -> None:
         if self._flags & PROFILE:
             given = [gy for gy in incoming if gy is not None]
-            record._facts.norms = [norm(gy._array) for gy in given]
+            record._facts.norms = [norm(concrete(gy._array)) for gy in given]
             self._span = Span(given[0].device)
 
     def after(self, record: Record, incoming: Sequence[Tensor | None], gradients: dict[Node, Tensor]) -> None:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from tapegraph.backend.devices import owner_of
 from tapegraph.backend.regions import Footprint, Region
+from tapegraph.compiler.lazy import footprint_of
 from tapegraph.engine import storage
 from tapegraph.engine.node import SNAPSHOT, Node, new_key
 from tapegraph.engine.state import is_tracked, local
@@ -49,7 +50,7 @@ def note_write(root: Tensor) -> None:
     if root._key in notices:
         footprint = notices[root._key].footprint
     else:  # it replaces the notices of other tensors on the same elements, or those would pile up
-        footprint = Footprint.of(root._array)
+        footprint = footprint_of(root._array)
         for key, notice in list(notices.items()):
             if type(notice) is _Written and notice.footprint == footprint:
                 del notices[key]
@@ -62,7 +63,7 @@ def note_left_behind(x: Tensor, result: Tensor) -> None:
     earlier = [key for key, notice in notices.items() if type(notice) is _LeftBehind]
     if len(earlier) >= _MAX_NOTICES:
         del notices[earlier[0]]
-    _post(x, result._key, _LeftBehind(Footprint.of(x._array), new_key()))
+    _post(x, result._key, _LeftBehind(footprint_of(x._array), new_key()))
 
 
 def note_stored(x: Tensor, values: Tensor) -> None:
@@ -87,7 +88,7 @@ def read_notices(x: Tensor) -> None:
             and key != x._root._key
             and x._own_node().key < notice.node.key
             and any(graph._tracks(notice.node) for graph in local.state.graphs)
-            and notice.footprint.overlaps(Footprint.of(x._array))
+            and notice.footprint.overlaps(footprint_of(x._array))
         ):
             raise RuntimeError(
                 f"a tracked tensor of shape {x.shape} has been written in place through one that shares its "
@@ -102,7 +103,7 @@ def warn_if_left_behind(x: Tensor) -> None:
         if (
             type(notice) is _LeftBehind
             and x._key < notice.key
-            and notice.footprint.overlaps(Footprint.of(x._array))
+            and notice.footprint.overlaps(footprint_of(x._array))
         ):
             notices.pop(key, None)
             source.warn(
