@@ -87,7 +87,7 @@ def phase_inputs(rng: np.random.Generator, is_small: bool) -> Arrays:
 
 
 def mixture(xp: Any, parameters: Any, samples: Any) -> Any:
-    """A mixture of Gaussians' negative log-likelihood. A row has one's means, log deviations and log weight."""
+    """The negative log-likelihood of Gaussians. A row has one's means, log deviations and log weight."""
     means, spreads, weights = parameters[:, :8], parameters[:, 8:16], parameters[:, 16]
     scaled = (samples[:, None, :] - means) * xp.exp(-spreads)
     logs = weights - xp.sum(spreads, 1) - 0.5 * xp.sum(scaled**2, 2)

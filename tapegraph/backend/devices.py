@@ -265,7 +265,7 @@ def owner_of(array: Array) -> Array:
 
 
 def note_owner(array: Array, owner: Array, keeps: bool = True) -> None:
-    """Make `owner_of` go on from `array` to `owner`. Unless it `keeps` that alive, it does so while it lives."""
+    """Make `owner_of` go on from `array` to `owner`. With `keeps`, that keeps the owner alive."""
     key = id(array)
     _owners[key] = (lambda: owner) if keeps else weakref.ref(owner)
     weakref.finalize(array, _owners.pop, key, None)

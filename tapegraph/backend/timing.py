@@ -46,7 +46,7 @@ class Span:
 
 
 def seconds_in_a_graph(work: Callable[[], object], device: str, count: int) -> float:
-    """Return the time of a GPU's work, from a CUDA graph of `count` repeats, in which it waits for no host."""
+    """Return the time of a GPU's work, from a CUDA graph of `count` repeats, so without the host's."""
     cuda = devices.xp_on(device).cuda
     work()
     cuda.get_current_stream().synchronize()

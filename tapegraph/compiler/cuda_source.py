@@ -37,7 +37,7 @@ class Hole(NamedTuple):
 
 
 class Source(NamedTuple):
-    """A kernel's text. Its parameters are `inputs`, an address for each value with a slot, and the outputs."""
+    """A kernel's text. Its parameters are `inputs`, the address in each slot, and the outputs."""
 
     parameters: tuple[str, ...]
     outputs: tuple[str, ...]
@@ -139,14 +139,15 @@ class _Writer:
         within = f"threadIdx.x / {split.team}" if split.apart == 1 else f"threadIdx.x % {split.apart}"
         member = f"threadIdx.x % {split.team}" if split.apart == 1 else f"threadIdx.x / {split.apart}"
         return [
-            "// A team that is past the end repeats the last cell, since all threads must reach the barriers.",
-            f"const Index cell = clamped<{split.cells - 1}>(Index(blockIdx.x) * {BLOCK // split.team} + Index({within}));",
+            "// A team that is past the end repeats the last cell, since all must reach the barriers.",
+            f"const Index first = Index(blockIdx.x) * {BLOCK // split.team};",
+            f"const Index cell = clamped<{split.cells - 1}>(first + Index({within}));",
             f"const int member = {member};",
         ]
 
     def _loop(self, work: list[tuple[Value, Index]]) -> list[str]:
         """Return a pass down the rows, which stores some values and totals others."""
-        split, before, after = self.split, [], []
+        split, before, after = self.split, list[str](), list[str]()
         count = 1 if split.inner == 1 else split.width
         for value in [each for each, _ in work if each in self.totals]:
             name, how, kind = self.totals[value], value.detail[0].upper(), C_NAMES[value.dtype]
@@ -301,8 +302,8 @@ class _Turn:
             else:
                 self._loads.append(f"const auto {name} = load<{width}>({array} + ({where}));")
                 texts |= {(value, each): f"{name}.at[{each.constant - start.constant}]" for each in wanted}
-        for (value, at), places in offsets.items():
-            own = [texts[value, each] for each in places]
+        for (value, at), lanes in offsets.items():
+            own = [texts[value, each] for each in lanes]
             pack = own[0].partition(".")[0]
             if len(own) == 1:
                 self._found[value, at] = own[0], False
@@ -350,7 +351,7 @@ def _tests(update: Value, at: Position) -> list[tuple[Index, int]]:
 
 
 def _inputs(value: Value, at: Position) -> list[Element]:
-    """Return what an element is made from. Of an update, that is one side alone if the position settles it."""
+    """Return what an element is made from. Of an update, that is one side if the position settles it."""
     inputs = value.inputs(at)
     if value.function != UPDATE:
         return inputs

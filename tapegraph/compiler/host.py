@@ -14,12 +14,11 @@ from tapegraph.compiler.values import CONSTANT, REDUCE, UPDATE, VIEW, Origin, Va
 
 
 @np.errstate(all="ignore")  # as on a GPU; the op that a warning would be about has long returned
-def run(kernel: Kernel) -> tuple[list[Array], list[Value], list[Origin]]:
-    """Return the outputs, each dense in memory of its own; the stored values that it read; and its ops."""
+def run(kernel: Kernel) -> tuple[list[Array], list[Origin]]:
+    """Return the outputs, each dense in memory of its own, and the kernel's ops."""
     pending = pending_before(kernel.outputs)
     readers = collections.Counter([*kernel.outputs, *(each for value in pending for each in value.operands)])
     arrays = {each: each.detail if each.function == CONSTANT else each.array for each in readers}
-    inputs = [each for each in readers if each.array is not None]
     for value in pending:
         arrays[value] = _evaluate(value, [arrays[each] for each in value.operands])
         for each in value.operands:
@@ -27,7 +26,7 @@ def run(kernel: Kernel) -> tuple[list[Array], list[Value], list[Origin]]:
             if not readers[each]:
                 del arrays[each]
     outputs = [_dense(arrays[each], each, is_new=True) for each in kernel.outputs]
-    return outputs, inputs, list(dict.fromkeys([each.origin for each in pending if each.origin]))
+    return outputs, list(dict.fromkeys([each.origin for each in pending if each.origin]))
 
 
 def _evaluate(value: Value, operands: list[Array]) -> Array:

@@ -155,15 +155,16 @@ def _quotient(index: Index, divisor: int) -> Index:
     if found := _common_unit(rest, divisor):
         return whole + found[1] // (divisor // found[0])
     atom, factor = rest.terms[0]
+    inner: Index = atom.of
     if (atom.kind, factor, len(rest.terms)) == (QUOTIENT, 1, 1):
-        return whole + (atom.of + rest.constant * atom.number) // (atom.number * divisor)
+        return whole + (inner + rest.constant * atom.number) // (atom.number * divisor)
     if (atom.kind, factor, len(rest.terms), rest.constant) == (
         REMAINDER,
         1,
         1,
         0,
     ) and not atom.number % divisor:
-        return whole + atom.of // divisor % (atom.number // divisor)  # the form that `combination` can undo
+        return whole + inner // divisor % (atom.number // divisor)  # the form that `combination` can undo
     atom = Atom(f"({rest.text}) / {divisor}", QUOTIENT, rest, divisor, 0, rest.high // divisor)
     return whole + _index({atom: 1}, 0)
 
@@ -176,7 +177,7 @@ def _remainder(index: Index, divisor: int) -> Index:
     for atom, factor in rest.terms:
         if atom.kind == REMAINDER and not factor * atom.number % divisor:  # the inner one changes nothing
             others = _index({**dict(rest.terms), atom: 0}, rest.constant)
-            return (others + atom.of * factor) % divisor
+            return combination([(others, 1), (atom.of, factor)]) % divisor
     if found := _common_unit(rest, divisor):
         unit, whole, small = found
         return whole % (divisor // unit) * unit + small

@@ -62,7 +62,7 @@ class Launch:
 def prepare(sources: Sequence[Source], device: str) -> collections.deque[Launch]:
     """Return a launch for each source. New kernels are compiled side by side."""
     own = [tuple(map(_literal, source.holes)) for source in sources]
-    known = {}
+    known: dict[Any, tuple[str | None, ...]] = {}
     for source, literals in zip(sources, own, strict=True):
         family = _family(source)
         before = known.get(family) or _families.get(family, literals)

@@ -1,12 +1,11 @@
 """`LazyArray`: an array that only notes what is done to it. Inside `compile`, ops run on these.
 
-It has NumPy's views and writes, with the same strides, so the engine treats it as any other array. Elementwise
-work and reductions become values of the trace. Whatever else is asked of it is done on real memory.
+It has NumPy's views and writes, with the same strides, so the engine treats it as any other array.
+Elementwise work and reductions become values of the trace. Anything else is done on real memory.
 """
 
 import functools
 import math
-import operator
 import types
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -107,8 +106,8 @@ class LazyArray(devices.VirtualArray):
         return self.concrete()[map_leaves(concrete, index)]
 
     def transpose(self, *order: Any) -> "LazyArray":
-        order = order[0] if len(order) == 1 and np.iterable(order[0]) else order
-        return self._view(self.window.transposed(order or range(self.ndim)[::-1]), self.part)
+        axes: Any = order[0] if len(order) == 1 and np.iterable(order[0]) else order
+        return self._view(self.window.transposed(axes or range(self.ndim)[::-1]), self.part)
 
     T = property(transpose)
 
@@ -205,7 +204,7 @@ class LazyArray(devices.VirtualArray):
             if self.part is not None:
                 whole = target._view(target.window, None)
                 pair = (spread, whole.imag) if self.part == "real" else (whole.real, spread)
-                spread = apply(pair, _complex)[0]
+                spread = apply(pair, complex_of)[0]
             if self.memory.write(target.window, spread.read()):
                 return
         source = concrete(values)
@@ -236,7 +235,8 @@ class LazyArray(devices.VirtualArray):
         if self.memory.real is None:
             self.memory.pin()
             devices.note_owner(devices.owner_of(self.memory.real), root, keeps=False)
-            self.memory.real = self.memory.real[...]  # only a view is asked for its owner
+            whole: Array = self.memory.real
+            self.memory.real = whole[...]  # only a view is asked for its owner
         array = self.concrete()
         self.memory.trace.reads.before_write(array)
         return array
@@ -336,7 +336,7 @@ def is_raw(x: Array) -> bool:
 
 
 def footprint_of(array: Array) -> Footprint:
-    """Return an array's footprint. A real one in pinned memory counts its address as the lazy ones there do."""
+    """Return an array's footprint. A real one in pinned memory gets an address as the lazy ones do."""
     found, owner = Footprint.of(array), devices.owner_of(array)
     if type(owner) is not LazyArray or type(array) is LazyArray:
         return found
@@ -491,30 +491,5 @@ def _round(decimals: int, x: Symbol) -> Symbol:
     return x.round(decimals)
 
 
-def _complex(real: Symbol, imag: Symbol) -> Symbol:
+def complex_of(real: Symbol, imag: Symbol) -> Symbol:
     return Symbol("complex", (real, imag), dtypes.complex_of(real.dtype), ())
-
-
-# Reductions
-
-
-def reduce(x: LazyArray, method: str, axes: Shape, keepdims: bool) -> Array:
-    """Reduce as the array method of that name does. A float keeps its dtype."""
-    trace, count = x.memory.trace, math.prod([x.shape[axis] for axis in axes])
-    if method in ("any", "all"):
-        hits = reduce(call("not_equal" if method == "any" else "equal", x, 0), "sum", axes, keepdims)
-        return call("not_equal" if method == "any" else "equal", hits, 0)
-    if x.dtype.kind == "c" and method in ("sum", "mean"):
-        return apply([reduce(each, method, axes, keepdims) for each in (x.real, x.imag)], _complex)[0]
-    if not (method == "sum" or (x.dtype in dtypes.FLOATS and method in ("mean", "max", "min"))):
-        return through(trace, operator.methodcaller(method, axis=axes, keepdims=keepdims), x)
-    dtype = x.dtype if x.dtype in dtypes.FLOATS else np.zeros(0, x.dtype).sum().dtype
-    wide, kept = x.astype(dtypes.accumulator(dtype), copy=False), kept_shape(x.shape, axes)
-    total = trace.builder.reduce(wide.read(), "sum" if method == "mean" else method, x.shape, x.order, axes)
-    y = wrapped(trace, total, kept, x.order)
-    y = (y / count if method == "mean" else y).astype(dtype, copy=False)
-    return y if keepdims else y.squeeze(axes)
-
-
-def kept_shape(shape: Shape, axes: Shape) -> Shape:
-    return tuple([1 if axis in axes else n for axis, n in enumerate(shape)])

@@ -105,7 +105,7 @@ class Memory:
             self.real = copying.copy(held[0].transpose(self.order)).transpose(copying.inverse(self.order))
 
     def _lies_as(self, value: Value, position: indices.Position) -> bool:
-        """Return whether these are all that value's elements, in the order in which they lie in its memory."""
+        """Return whether these are all that value's elements, in the order that they have in its memory."""
         own = indices.offset(indices.own(self.shape), indices.dense_strides(self.shape, self.order))
         other = indices.offset(position, indices.dense_strides(value.shape, value.order))
         return value.size == math.prod(self.shape) and own is other

@@ -111,7 +111,8 @@ def bind(
 ) -> Callable[..., Array]:
     """Return the function that gives the one result of `fused.apply(operands, function, setting)`.
 
-    The last operand has the result's shape, and is an array `like` this one. Unless that is large, the program's steps run as plain calls.
+    The last operand has the result's shape, and is an array `like` this one. Unless that is large, the
+    program's steps run as plain calls.
     """
     if type(like) is lazy.LazyArray:
         return lambda *operands: fused.apply(operands, function, setting)[0]

@@ -81,7 +81,15 @@ class Kernel:
         self.members: dict[Value, int] = {}  # with the number of reductions that come before each, in a row
         self.outputs: list[Value] = []
         self.reads: set[Value] = set()
+        self.loads: set[Element] = set()
         self.elements = 0
+
+    @property
+    def bytes(self) -> int:
+        """What it reads and writes. An array counts once, or only for the part that is read."""
+        places = collections.Counter([value for value, _ in self.loads if value not in self.members])
+        read = [min(value.size, count * self.size) * value.dtype.itemsize for value, count in places.items()]
+        return sum(read) + sum([value.size * value.dtype.itemsize for value in self.outputs])
 
 
 def schedule(wanted: Sequence[Value], others: Sequence[Value]) -> collections.deque[Kernel]:
@@ -141,7 +149,7 @@ def _junctions(pending: list[Value], wanted: Collection[Value]) -> dict[Value, _
 
 
 def _computed(root: Value, at: Position) -> int:
-    """Return how often the root's kernel computes an element `at` that position. Lanes share what they can."""
+    """Return how often the root's kernel computes an element `at` that position. Lanes may share it."""
     size, lanes = math.prod(root.domain), lanes_of(root)
     if lanes > 1:
         first = indices.variable("cell", size // lanes) * lanes
@@ -223,6 +231,7 @@ def _place(
     earlier = [kernel.members[each] + (each.function == REDUCE) for each in reads if each in kernel.members]
     kernel.members[value] = max(earlier, default=0)
     kernel.reads |= reads
+    kernel.loads.update([element for element in cone if element[0] in reads])
     kernel.elements += len(cone)
     return kernel
 

@@ -4,6 +4,7 @@ Values are only noted until something needs one in memory: a library's call, a h
 end of the step. All that leads to it is then scheduled, compiled and launched at once, which is a *flush*.
 """
 
+import collections
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -62,7 +63,7 @@ class Trace:
         return self.reads.value_of(array)
 
     def from_host(self, array: np.ndarray[Any, Any]) -> Value:
-        """Return the values of a new row-major NumPy array. Equal ones go to a GPU once, and not in a replay."""
+        """Return the values of a new row-major NumPy array. Equal ones are uploaded only once."""
         if array.size <= 1:
             return self.builder.constant(array.reshape(()) if array.size else 0, array.dtype)
         if self.device == CPU:
@@ -88,7 +89,7 @@ class Trace:
                 while kernels:
                     self._run_on_host(kernels.popleft())
             else:
-                sources = type(kernels)(map(cuda_source.write, kernels))
+                sources = collections.deque(map(cuda_source.write, kernels))
                 launches = launching.prepare(sources, self.device)
                 while kernels:
                     self._launch(kernels.popleft(), sources.popleft(), launches.popleft())
@@ -101,9 +102,9 @@ class Trace:
 
     def _run_on_host(self, kernel: Kernel) -> None:
         span = Span(CPU)
-        outputs, inputs, origins = host.run(kernel)
+        outputs, origins = host.run(kernel)
         seconds = span.stop().seconds
-        self.launched.append(Launched(origins, None, _bytes([*inputs, *kernel.outputs]), lambda: seconds))
+        self.launched.append(Launched(origins, None, kernel.bytes, lambda: seconds))
         for value, array in zip(kernel.outputs, outputs, strict=True):
             value.store(array)
 
@@ -118,8 +119,4 @@ class Trace:
         launch(inputs, addresses, outputs)
         if not is_recorded:
             timer = launch.timer(inputs, addresses, outputs)
-            self.launched.append(Launched(source.origins, launch.text, _bytes(values), timer))
-
-
-def _bytes(values: Sequence[Value]) -> int:
-    return sum([each.size * each.dtype.itemsize for each in values])
+            self.launched.append(Launched(source.origins, launch.text, kernel.bytes, timer))

@@ -7,7 +7,7 @@ Besides the elementwise functions of a `Program`, there are these.
 | "stored" | an array in memory | a `Read`, if that is not the trace's own |
 | "constant" | one number, which serves for any shape | the number |
 | "view" | its operand, sliced, permuted, broadcast, reshaped or rolled | the operand's position |
-| "update" | its first operand, with the second written into a part | the `Window`, its `Inverse` and the order |
+| "update" | its first operand, with the second written in a part | the `Window`, its `Inverse`, the order |
 | "reduce" | its operand, of three axes, reduced along the middle one | how, and the `Split` |
 
 Each value is rounded as it is written here, and the order of a sum follows from its shape alone. So no choice

@@ -35,7 +35,8 @@ class Window(NamedTuple):
     def indexed(self, items: Sequence[Any]) -> "Window":
         """Return the view by a basic index, whose integers are in range."""
         spare = len(self.shape) - sum(item is not None and item is not ... for item in items)
-        axes, start, found = zip(self.shape, self.strides, strict=True), self.offset, []
+        axes, start = zip(self.shape, self.strides, strict=True), self.offset
+        found: list[tuple[int, int]] = []
         for item in items:
             if item is ...:
                 found += itertools.islice(axes, spare)

@@ -244,7 +244,7 @@ def _blank_copy(graph: Graph) -> Graph:
 
 
 def _picked_from_lazy_arrays(tape: list[Record]) -> dict[int, Array]:
-    """Return, by id, the elements to sample of each lazy array that is kept. A few kernels compute them all."""
+    """Return, by id, the elements to sample of each lazy array that is kept, stored in one flush."""
     if local.state.tracer is None or recording.capturing():
         return {}
     held = held_by([record.backward for record in tape], {})

@@ -44,9 +44,10 @@ R = TypeVar("R")
 def compile(f: Callable[P, R]) -> "Compiled[P, R]":
     """`capture`, with the elementwise work, slices, writes and sums of both passes fused. Also a decorator.
 
-    `f` may be a training step, a model, or a transform such as `grad(loss)`. Its results may differ from a plain
-    call's by rounding, but every call gives the same bits for the same inputs. On a CPU the fused program runs
-    by NumPy. The function that it returns has `summary()` and `draw()`, which show the kernels.
+    `f` may be a training step, a model, or a transform such as `grad(loss)`. Its results may differ from a
+    plain call's by rounding, but every call gives the same bits for the same inputs. On a CPU the fused
+    program runs by NumPy. After a call, the function that it returns shows its kernels: `summary()` gives a
+    table, and `draw(path=None, *, fold=True)` the tape's picture with a box around each.
 
     >>> import numpy as np, tapegraph as tg
     >>> slope = tg.compile(tg.grad(lambda x: np.sum((x[1:] - x[:-1]) ** 2)))
@@ -84,7 +85,7 @@ class Compiled(Generic[P, R]):
 
     @named
     def draw(self, path: str | os.PathLike[str] | None = None, *, fold: bool = True) -> object:
-        """Like `Graph.draw`, with a box around each kernel's ops. In HTML a click shows the kernel's source."""
+        """Like `Graph.draw`, with a box around each kernel's ops. In HTML a click shows their source."""
         picture = tg.viz.fused.picture(self._report(), fold)
         if path is None:
             return tg.viz.render.Drawing(picture)
@@ -194,7 +195,7 @@ class _Run:
 
 
 def _make_survivors_real(trace: Trace) -> None:
-    """Give real memory to the tensors that outlive a trace, as one that a module keeps does. Usually none do."""
+    """Give real memory to the tensors that outlive a trace, such as one that a module keeps."""
     if trace.memories:
         gc.collect()
     if memories := trace.memories:

@@ -1,8 +1,8 @@
 """`Tracer`: makes ops and their closures run on lazy arrays, or on real ones where they must.
 
-A *fusible* op gets lazy arrays, and so only adds values to the trace. Any other is *opaque*: it calls a library
-or a hand-written kernel. Its operands are stored first, it runs as in a plain call, and its results become
-lazy arrays again. A user's own op is left alone, since `x.data` gives it real memory.
+A *fusible* op gets lazy arrays, and so only adds values to the trace. Any other is *opaque*: it calls a
+library or a hand-written kernel. Its operands are stored first, it runs as in a plain call, and its results
+become lazy arrays again. A user's own op is left alone, since `x.data` gives it real memory.
 """
 
 import dataclasses
@@ -228,7 +228,7 @@ class Tracer(Listener, state.Tracer):
             x = x.copy("K")
             x.memory.may_lend = True
         x.is_raw = True
-        return x  # type: ignore[no-any-return]
+        return x
 
     def data_of(self, array: Array) -> Array:
         if self.place == FUSIBLE:

@@ -33,9 +33,7 @@ def summary(report: Report) -> Table:
         cells += [[""] * 5 + [line] for line in others]
     moved = sum([each.bytes for each in report.launched])
     cells.append(["total", "", f"{len(report.launched):,}", text.size(moved), text.duration(total), ""])
-    notes = [
-        "A kernel's bytes are those of the arrays that one launch reads and writes, and its time is for one."
-    ]
+    notes = ["A kernel's bytes, read and written, and its time are for one launch."]
     if report.opaque:
         notes += ["Not fused, and not counted above:", *(f"  {line}" for line in _lines(report.opaque, None))]
     return Table("\n".join(aligned(cells) + notes))
@@ -44,6 +42,10 @@ def summary(report: Report) -> Table:
 def picture(report: Report, fold: bool) -> Picture:
     """Return the tape's picture. An op is in the box of the first kernel that computes it."""
     records = sorted(set(report.records.values()), key=lambda record: record._outputs[0].key)
+    if not records:
+        raise ValueError(
+            "the function recorded no ops, so it has no tape to draw; summary() lists its kernels"
+        )
     names = {id(each): name for name, launches in _by_kernel(report).items() for each in launches}
     homes: dict[Record, tuple[int, Visit]] = {}  # with the number of the launch
     code: dict[Record, dict[str, str]] = collections.defaultdict(dict)
@@ -63,13 +65,23 @@ def picture(report: Report, fold: bool) -> Picture:
             homes[record], code[record] = homes[readers[0]], code[readers[0]]
         users |= dict.fromkeys(record._inputs, record)
     graph, copies = Graph(), {}
-    for record in records:
+    for record in _by_launch(records, {record: number for record, (number, _) in homes.items()}):
         graph.tape.append(boxed := copy.copy(record))
         boxed.scope, copies[boxed] = (homes[record][1],) if record in homes else (), code[record]
     drawn = compose(graph, fold=fold)
     for node in drawn.nodes:
         node.code = {name: source for each in node.records for name, source in copies[each].items()}
     return drawn
+
+
+def _by_launch(records: list[Record], launches: dict[Record, int]) -> list[Record]:
+    """Return the records with those of each launch together, and each still after those that it reads."""
+    ranks: dict[Node, float] = {}
+    for record in records:
+        earliest = max([ranks.get(node, -1) for node in record._inputs], default=-1)
+        rank = max(launches[record], earliest) if record in launches else earliest // 1 + 0.5
+        ranks |= dict.fromkeys(record._outputs, rank)
+    return sorted(records, key=lambda record: ranks[record._outputs[0]])
 
 
 def _by_kernel(report: Report) -> dict[str, list[Launched]]:

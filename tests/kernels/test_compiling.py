@@ -95,7 +95,8 @@ def test_every_generator_of_kernels_has_a_sample():
     """If this fails, give the new family a row in `GENERATED`, and then name it here."""
     writes_a_kernel = re.compile(r"__global__ void [\w{]|(Elementwise|Reduction|Raw)Kernel\(")
     files = {path.name for path in FOLDER.rglob("*.py") if writes_a_kernel.search(path.read_text("utf-8"))}
-    assert files == {"fused_source.py", "element_functions.py"}
+    # tests/compiler/test_random_programs.py samples the kernels of a compiled step.
+    assert files == {"fused_source.py", "element_functions.py", "launching.py"}
     writers = re.findall(r"^def ([a-z]\w*)", inspect.getsource(fused_source), re.MULTILINE)
     assert set(writers) == {"mapping", "reducing"}
     reductions = re.findall(r"struct (\w+) \{[^{]*static void run\(", source_of("fused.cuh"))

@@ -186,11 +186,11 @@ def compiler(gpu, monkeypatch):
         return
     for_the_host = driver._compile
 
-    def compile_twice(program, expression):
+    def compile_twice(program, expression, options):
         is_compiled, log = nvrtc.build(program, [expression])
         if not is_compiled:
             raise driver.CompileError(expression, log)
-        return for_the_host(program, expression)
+        return for_the_host(program, expression, options)
 
     monkeypatch.setattr(driver, "_compile", compile_twice)
 

@@ -55,11 +55,22 @@ def writing_a_kernel(text):
     assert re.search(r"radon .*\d+%", text) and re.search(r"length .*\d+%", text)
 
 
+def compiling(text):
+    before, after = figures(r"speed error \w+: ([\d.]+)", text)
+    (difference,) = figures(r"largest difference: (\S+)", text)
+    assert after < before / 10 and difference < 1e-12
+    assert max(figures(r"kernel \d+ +(\d+) ", text)) > 70  # the steps share their kernels
+
+
 @pytest.mark.skipif(render.renderer() is None, reason=f"needs Graphviz: {render.INSTALL}")
 @pytest.mark.parametrize(
     ("path", "check"),
     list(
-        zip(NOTEBOOKS, [tour, pooling, denoising, debugging, phase_retrieval, writing_a_kernel], strict=True)
+        zip(
+            NOTEBOOKS,
+            [tour, pooling, denoising, debugging, phase_retrieval, writing_a_kernel, compiling],
+            strict=True,
+        )
     ),
     ids=[p.stem for p in NOTEBOOKS],
 )

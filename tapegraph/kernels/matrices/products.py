@@ -10,7 +10,7 @@ from tapegraph.backend.devices import Array, Shape
 from tapegraph.backend.dtypes import DType
 from tapegraph.backend.elementwise import cast, widen
 from tapegraph.backend.plans import Operands, planned
-from tapegraph.compiler import fused, lazy, products
+from tapegraph.compiler import fused, lazy, lazy_sums
 from tapegraph.kernels.reductions import reduce
 
 # From two arrays, it gives the matrices to multiply and the shape that their product is to have.
@@ -57,8 +57,8 @@ def matmul(a: Array, b: Array, tf32: bool, dtype: DType | None = None) -> Array:
     """Return `blas.matmul`, also of lazy arrays."""
     if type(a) is not lazy.LazyArray:
         return blas.matmul(a, b, tf32, dtype)
-    if products.is_thin(a, b):
-        return cast(products.multiply(a, b), a.dtype if dtype is None else dtype)
+    if lazy_sums.is_thin(a, b):
+        return cast(lazy_sums.multiply(a, b), a.dtype if dtype is None else dtype)
     return a.namespace.on_real(lambda a, b: blas.matmul(a, b, tf32, dtype), a, b)
 
 

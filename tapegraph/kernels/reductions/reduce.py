@@ -13,7 +13,7 @@ from tapegraph.backend.devices import Array, Shape
 from tapegraph.backend.dtypes import DType
 from tapegraph.backend.elementwise import cast, joined, parts, widen
 from tapegraph.backend.plans import Operands, planned
-from tapegraph.compiler import fused, lazy, symbols
+from tapegraph.compiler import fused, lazy, lazy_sums, symbols
 from tapegraph.compiler.programs import Program, chunks, part_of
 
 _HOW = {"sum": "sum", "mean": "sum", "max": "max", "min": "min"}
@@ -27,7 +27,7 @@ def reduce(x: Array, method: str, axes: Shape, keepdims: bool = False) -> Array:
     A float keeps its dtype, though 16-bit ones are reduced in float32.
     """
     if type(x) is lazy.LazyArray:
-        return lazy.reduce(x, method, axes, keepdims)
+        return lazy_sums.reduce(x, method, axes, keepdims)
     if x.dtype not in dtypes.INEXACT or type(x) is symbols.Symbol:
         return getattr(x, method)(axis=axes, keepdims=keepdims)
     options = {}
@@ -65,7 +65,7 @@ def sums(
             for y in fused.apply(given, function, *settings)
         ]
     if 0 in shape:
-        kept, device = lazy.kept_shape(shape, axes), devices.device_of(like)
+        kept, device = lazy_sums.kept_shape(shape, axes), devices.device_of(like)
         return lambda _: [devices.xp_on(device).zeros(kept, dtype) for dtype in program.dtypes]
     if not launcher.launches(like):
         work = functools.partial(_sums_on_host, program, shape, axes, divisor)
@@ -101,7 +101,7 @@ def _sums_on_host(
     given = [x[(None,) * (len(shape) - x.ndim)] for x in given]
     whole, totals = (
         np.broadcast_to(0, shape),
-        [np.zeros(lazy.kept_shape(shape, axes)) for _ in program.dtypes],
+        [np.zeros(lazy_sums.kept_shape(shape, axes)) for _ in program.dtypes],
     )
     for part in chunks(shape):
         found = _sums_of_chunk(program, [part_of(x, part) for x in given], part_of(whole, part).shape, axes)

@@ -1,23 +1,48 @@
-"""Matrix products of lazy arrays that are written as sums, and so are fused.
+"""Reductions of lazy arrays, and the matrix products that are written as sums so that they are fused.
 
-A product with a vector or a thin matrix does little arithmetic for each element that it reads. cuBLAS can then
-do no better than a plain loop, and would need its operands in memory.
+A product with a vector or a thin matrix does little arithmetic for each element that it reads. cuBLAS can
+then do no better than a plain loop, and would need its operands in memory.
 """
 
 import functools
 import math
+import operator
 
 import numpy as np
 
 from tapegraph.backend import dtypes
-from tapegraph.backend.devices import CPU, Array
+from tapegraph.backend.devices import CPU, Array, Shape
 from tapegraph.compiler import lazy
 from tapegraph.compiler.splits import MAX_UNROLLED
 from tapegraph.compiler.symbols import Symbol
 
-# Of a product's three lengths, the shortest must be one of a few, or the two shortest must multiply to little.
+# Of a product's three lengths, the shortest may be this, or else the two shortest may multiply to that.
 _FEW, _MAX_THIN = 4, 512
 _MAX_TERMS, _MIN_RESULTS = 32, 2**15  # a sum of so few terms is written out if there are that many sums
+
+
+def reduce(x: lazy.LazyArray, method: str, axes: Shape, keepdims: bool) -> Array:
+    """Reduce as the array method of that name does. A float keeps its dtype."""
+    trace, count = x.memory.trace, math.prod([x.shape[axis] for axis in axes])
+    if method in ("any", "all"):
+        hits = reduce(lazy.call("not_equal" if method == "any" else "equal", x, 0), "sum", axes, keepdims)
+        return lazy.call("not_equal" if method == "any" else "equal", hits, 0)
+    if x.dtype.kind == "c" and method in ("sum", "mean"):
+        return lazy.apply(
+            [reduce(each, method, axes, keepdims) for each in (x.real, x.imag)], lazy.complex_of
+        )[0]
+    if not (method == "sum" or (x.dtype in dtypes.FLOATS and method in ("mean", "max", "min"))):
+        return lazy.through(trace, operator.methodcaller(method, axis=axes, keepdims=keepdims), x)
+    dtype = x.dtype if x.dtype in dtypes.FLOATS else np.zeros(0, x.dtype).sum().dtype
+    wide, kept = x.astype(dtypes.accumulator(dtype), copy=False), kept_shape(x.shape, axes)
+    total = trace.builder.reduce(wide.read(), "sum" if method == "mean" else method, x.shape, x.order, axes)
+    y = lazy.wrapped(trace, total, kept, x.order)
+    y = (y / count if method == "mean" else y).astype(dtype, copy=False)
+    return y if keepdims else y.squeeze(axes)
+
+
+def kept_shape(shape: Shape, axes: Shape) -> Shape:
+    return tuple([1 if axis in axes else n for axis, n in enumerate(shape)])
 
 
 def is_thin(a: Array, b: Array) -> bool:
@@ -54,7 +79,7 @@ def _by_reducing(a: Array, b: Array) -> Array:
         terms, axis = a[..., None] * b[..., None, :, :], -2
     else:
         terms, axis = a.swapaxes(-1, -2)[..., None] * b[..., None, :], -3
-    return lazy.reduce(terms.copy(), "sum", (terms.ndim + axis,), False)
+    return reduce(terms.copy(), "sum", (terms.ndim + axis,), False)
 
 
 def _sum_of_products(*factors: Symbol) -> Symbol:
