@@ -252,15 +252,15 @@ def owns_memory(array: Any) -> bool:
     return is_gpu_array(array) and array.base is None and type(array.data.mem).__name__ == "PooledMemory"
 
 
-def owner_of(array: Array) -> Array:
-    """Return the array that owns the memory which `array` views."""
+def owner_of(array: Array, is_real: bool = False) -> Array:
+    """Return the array that owns the memory which `array` views. With `is_real`, that is no virtual one."""
     owner, link = array, array.base
     while link is not None:
         if type(link) is type(array) or is_array(link):  # stride tricks put other objects into the chain
             owner = link
         link = getattr(link, "base", None)
     if _owners and (find := _owners.get(id(owner))) and (other := find()) is not None:
-        return owner_of(other)
+        return owner if is_real and isinstance(other, VirtualArray) else owner_of(other, is_real)
     return owner
 
 

@@ -40,6 +40,16 @@ class Recording:
         self.fills: list[tuple[Any, Fill]] = []
         self.allocator: Any = None  # CuPy's allocator from before the capture
 
+    def last_work(self) -> list[int] | None:
+        """Return the handles of the graph's newest nodes, or None if the driver cannot be asked."""
+        try:
+            from cuda.bindings import driver
+
+            status, _, _, _, nodes, *_ = driver.cuStreamGetCaptureInfo(self.stream.ptr)
+        except (ImportError, RuntimeError):
+            return None
+        return None if status else [int(node) for node in nodes]
+
     def upload(self, array: Any, xp: Any) -> Any:
         """Return a host constant on the GPU. Each replay copies it from where `stage` has put it."""
         return self.stage(array, xp).copy()

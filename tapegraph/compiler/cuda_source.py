@@ -21,7 +21,7 @@ from tapegraph.compiler.indices import QUOTIENT, VARIABLE, Index, Position
 from tapegraph.compiler.programs import expression_in_c
 from tapegraph.compiler.schedule import Element, Kernel, element_at, lanes_of
 from tapegraph.compiler.splits import BLOCK, Split
-from tapegraph.compiler.values import CONSTANT, REDUCE, STORED, UPDATE, VIEW, Origin, Value
+from tapegraph.compiler.values import BARRIER, CONSTANT, REDUCE, STORED, UPDATE, VIEW, Origin, Value
 
 HOLE = "\0"
 _LANE = "k"
@@ -269,7 +269,7 @@ class _Turn:
             varies |= any(_LANE in index.variables for index, _ in tests)
             inside = " && ".join([f"below<{limit}>({writer.text(index, True)})" for index, limit in tests])
             expression = f"{inside} ? {texts[1]} : {texts[0]}"
-        elif value.function == "cast" and value.dtype == value.operands[0].dtype:
+        elif value.function in ("cast", BARRIER) and value.dtype == value.operands[0].dtype:
             return operands[0]
         else:
             expression = expression_in_c(

@@ -10,7 +10,7 @@ from tapegraph.backend.regions import Layout, restrided
 from tapegraph.compiler import indices, windows
 from tapegraph.compiler.programs import step_function
 from tapegraph.compiler.schedule import Kernel, pending_before
-from tapegraph.compiler.values import CONSTANT, REDUCE, UPDATE, VIEW, Origin, Value, allocate
+from tapegraph.compiler.values import BARRIER, CONSTANT, REDUCE, UPDATE, VIEW, Origin, Value, allocate
 
 
 @np.errstate(all="ignore")  # as on a GPU; the op that a warning would be about has long returned
@@ -32,6 +32,8 @@ def run(kernel: Kernel) -> tuple[list[Array], list[Origin]]:
 def _evaluate(value: Value, operands: list[Array]) -> Array:
     if value.function == VIEW:
         return _view(value, operands[0])
+    if value.function == BARRIER:
+        return operands[0].copy()
     if value.function == REDUCE:
         x, how = np.ascontiguousarray(operands[0]), value.detail[0]
         options = {"dtype": dtypes.float64} if how == "sum" and x.dtype == dtypes.float32 else {}

@@ -70,6 +70,13 @@ class Index:
     def is_linear(self) -> bool:
         return all(atom.kind == VARIABLE for atom, _ in self.terms)
 
+    @property
+    def has_quotient(self) -> bool:
+        return any(
+            atom.kind == QUOTIENT or (atom.kind == REMAINDER and atom.of.has_quotient)
+            for atom, _ in self.terms
+        )
+
     def is_below(self, length: int) -> bool:
         """Return whether it surely lies on an axis of that length."""
         return self.low >= 0 and self.high < length
@@ -171,7 +178,9 @@ def _quotient(index: Index, divisor: int) -> Index:
 
 @_remembered
 def _remainder(index: Index, divisor: int) -> Index:
-    _, rest = _split(index, divisor)
+    # Factors are reduced, or they would multiply up from one reshape to the next, and overflow.
+    small = _index({atom: n % divisor if abs(n) > divisor else n for atom, n in index.terms}, index.constant)
+    _, rest = _split(small, divisor)
     if rest.high < divisor:
         return rest
     for atom, factor in rest.terms:

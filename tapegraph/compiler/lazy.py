@@ -32,17 +32,13 @@ _BASIC = int, slice, type(None), type(...)
 
 
 class LazyArray(devices.VirtualArray):
-    """A window on a `Memory`, or with `part` the real or imaginary parts there.
+    """A window on a `Memory`, or with `part` the real or imaginary parts there."""
 
-    `is_raw` says that a plain call of the compiled function would have a NumPy or CuPy array in its place.
-    """
-
-    __slots__ = ("__weakref__", "base", "dtype", "is_raw", "memory", "part", "shape", "window")
+    __slots__ = ("__weakref__", "base", "dtype", "memory", "part", "shape", "window")
 
     def __init__(self, memory: Memory, window: Window, base: Array = None, part: str | None = None) -> None:
         self.memory, self.window, self.base, self.part = memory, window, base, part
         self.shape, self.dtype = window.shape, dtypes.real_of(memory.dtype) if part else memory.dtype
-        self.is_raw = False
 
     @property
     def device_name(self) -> str:  # type: ignore[override]
@@ -331,10 +327,6 @@ def among(operands: Sequence[Any]) -> bool:
     return LazyArray in map(type, operands)
 
 
-def is_raw(x: Array) -> bool:
-    return type(x) is LazyArray and x.is_raw
-
-
 def footprint_of(array: Array) -> Footprint:
     """Return an array's footprint. A real one in pinned memory gets an address as the lazy ones do."""
     found, owner = Footprint.of(array), devices.owner_of(array)
@@ -367,7 +359,8 @@ def through(trace: Trace, function: Callable[..., Array], *arrays: Array) -> Arr
     """Return the new array that a function of real arrays gives."""
     store(arrays)
     trace.note_opaque()
-    return owning(trace, function(*map(concrete, arrays)))
+    with trace.reads.own_work():
+        return owning(trace, function(*map(concrete, arrays)))
 
 
 def wrapped(trace: Trace, value: Value, shape: Shape, order: Shape) -> Array:
@@ -402,11 +395,12 @@ def adopted(trace: Trace, x: Any, dtype: DType | None = None) -> Array:
     return viewing(trace, x) if devices.is_array(x) else Namespace(trace).full((), x, dtype)
 
 
-def argument(trace: Trace, array: Array, slot: Slot | None) -> LazyArray:
-    """Return a copy of an array. With a `slot`, a replay finds its address there."""
-    value = Value.of(array) if slot is not None and slot.address is not None else trace.read(array)
-    value.slot = slot if array.size else None
-    return wrapped(trace, value, array.shape, copying.order_of(array.shape, array.strides))  # type: ignore[no-any-return]
+def argument(trace: Trace, array: Array, slot: Slot) -> Array:
+    """Return a copy of a row-major array, whose address a replay finds in that slot."""
+    value = trace.read(array) if slot.address is None else Value.of(array)
+    if array.size:
+        value.slot = slot
+    return wrapped(trace, value, array.shape, tuple(range(array.ndim)))
 
 
 # Elementwise work

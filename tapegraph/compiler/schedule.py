@@ -18,7 +18,7 @@ from typing import NamedTuple, TypeAlias
 from tapegraph.compiler import indices
 from tapegraph.compiler.indices import Index, Position
 from tapegraph.compiler.splits import MAX_UNROLLED, Split
-from tapegraph.compiler.values import CONSTANT, REDUCE, VIEW, Value
+from tapegraph.compiler.values import BARRIER, CONSTANT, REDUCE, VIEW, Value
 
 Element: TypeAlias = tuple[Value, Position]
 
@@ -137,7 +137,7 @@ def _junctions(pending: list[Value], wanted: Collection[Value]) -> dict[Value, _
         else:
             shares = [_computed(root, at) / value.size for root, at in own]
             is_spread, later = max(shares, default=0) >= 2, _LATER_USES * (value in held)
-            if later or is_spread or len(own) != 1 or value in wanted or value.function == REDUCE:
+            if later or is_spread or len(own) != 1 or value in wanted or value.function in (REDUCE, BARRIER):
                 kernels = len({root for root, _ in own})
                 demands[value] = _Demand(sum(shares) + later, kernels + later, is_spread, bool(later))
                 own = {(value, indices.own(value.domain))}
@@ -191,8 +191,8 @@ def _cone(
 
 
 def _is_worth_storing(value: Value, cone: set[Element], reads: set[Value], demand: _Demand | None) -> bool:
-    if value.function in (VIEW, REDUCE):
-        return value.function == REDUCE
+    if value.function in (VIEW, REDUCE, BARRIER):
+        return value.function != VIEW
     is_large = len(cone) > _MAX_CONE or len(reads) > _MAX_READS
     if demand is None and not is_large:
         return False

@@ -16,7 +16,7 @@ from tapegraph.backend.devices import CPU, Array
 from tapegraph.backend.regions import Layout
 from tapegraph.backend.timing import Span
 from tapegraph.compiler import cuda_source, host, launching
-from tapegraph.compiler.reads import Reads
+from tapegraph.compiler.reads import Copies, Reads
 from tapegraph.compiler.schedule import Kernel, schedule
 from tapegraph.compiler.values import Builder, Origin, Value, allocate
 
@@ -35,8 +35,8 @@ class Launched(NamedTuple):
 class Trace:
     """`launched` lists the kernels so far, unless they are only being recorded."""
 
-    def __init__(self, device: str, must_copy: bool = False) -> None:
-        self.device, self.builder, self.reads = device, Builder(), Reads(must_copy)
+    def __init__(self, device: str, copies: Copies = Copies.NOTHING) -> None:
+        self.device, self.builder, self.reads = device, Builder(), Reads(copies)
         self.launched: list[Launched] = []
         self.opaque: list[Origin] = []  # the ops that ran on real arrays
         self.memories: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -84,7 +84,7 @@ class Trace:
         kernels = schedule(wanted, held)
         held = value = None  # type: ignore[assignment]
         # Each kernel is dropped once it is launched, and with it the arrays that it was the last to read.
-        with devices.use(self.device):
+        with devices.use(self.device), self.reads.own_work():
             if self.device == CPU:
                 while kernels:
                     self._run_on_host(kernels.popleft())

@@ -8,6 +8,7 @@ Besides the elementwise functions of a `Program`, there are these.
 | "constant" | one number, which serves for any shape | the number |
 | "view" | its operand, sliced, permuted, broadcast, reshaped or rolled | the operand's position |
 | "update" | its first operand, with the second written in a part | the `Window`, its `Inverse`, the order |
+| "barrier" | its operand, which is always stored here | |
 | "reduce" | its operand, of three axes, reduced along the middle one | how, and the `Split` |
 
 Each value is rounded as it is written here, and the order of a sum follows from its shape alone. So no choice
@@ -32,8 +33,12 @@ from tapegraph.compiler.programs import step_function
 from tapegraph.compiler.windows import Window
 
 STORED, CONSTANT, VIEW, UPDATE, REDUCE = "stored", "constant", "view", "update", "reduce"
+BARRIER = "barrier"
+_MAX_RESHAPES = 3
 _COMBINE = {"sum": "add", "max": "maximum", "min": "minimum"}
 _NEUTRAL = {"sum": 0, "max": -math.inf, "min": math.inf}
+_NEUTRAL_OPERAND = {"multiply": 1, "true_divide": 1}
+_NEUTRAL_IN_BACKWARD = _NEUTRAL_OPERAND | {"add": 0, "subtract": 0}
 _MAX_EXPONENT = 16  # that is done by multiplying
 
 _next_serial = itertools.count().__next__
@@ -59,12 +64,12 @@ class Value:
     """An array's values at one time. It is *pending* until it has an `array`, and then drops its operands.
 
     `order` is that of its axes in memory, should it be stored. `users` counts the values and the lazy arrays
-    that hold it.
+    that hold it. `reshapes` counts the views on the way from stored values whose indices divide.
     """
 
     __slots__ = (
         *("__weakref__", "array", "detail", "dtype", "function", "operands"),
-        *("order", "origin", "serial", "shape", "size", "slot", "users"),
+        *("order", "origin", "reshapes", "serial", "shape", "size", "slot", "users"),
     )
 
     def __init__(
@@ -82,6 +87,7 @@ class Value:
         self.order = tuple(range(len(shape))) if order is None else order
         self.array: Array = None
         self.slot: Slot | None = None
+        self.reshapes: int = 0 if function == REDUCE else max([each.reshapes for each in operands], default=0)
         self.serial, self.users = _next_serial(), 0
         for each in operands:
             each.users += 1
@@ -98,7 +104,7 @@ class Value:
 
     def store(self, array: Array) -> None:
         self.__del__()
-        self.function, self.operands, self.array, self.detail = STORED, (), array, None
+        self.function, self.operands, self.array, self.detail, self.reshapes = STORED, (), array, None, 0
 
     @property
     def domain(self) -> Shape:
@@ -156,14 +162,36 @@ class Builder:
 
     def copy(self, x: Value, shape: Shape, order: Shape) -> Value:
         """Return a value of its own, which can be stored in that order."""
-        return Value("cast", (x,), x.dtype, shape, order, origin=x.origin or self.origin)
+        return Value(
+            "cast",
+            (x,),
+            x.dtype,
+            shape,
+            order,
+            origin=x.origin or (self.origin and self.origin._replace(op="copy")),
+        )
 
     def view(self, x: Value, position: Position, shape: Shape) -> Value:
+        x, more = self._before_reshaping(x, position)
+        reshapes = x.reshapes + more
         if x.function == VIEW:
             x, position = x.operands[0], indices.composed(x.detail, position)
         if x.function == CONSTANT or (shape == x.shape and position == indices.own(shape)):
             return x
-        return self._make(VIEW, [x], x.dtype, shape, None, position)
+        y = self._make(VIEW, [x], x.dtype, shape, None, position)
+        y.reshapes = x.reshapes if all(index.is_linear for index in position) else reshapes
+        return y
+
+    def _before_reshaping(self, x: Value, position: Position) -> tuple[Value, bool]:
+        """Return `x`, or after too many reshapes a copy that must be stored; and whether this is one more.
+
+        Each puts an index in several places of the next, so their size grows exponentially.
+        """
+        divides = any(index.has_quotient for index in position)
+        if divides and x.reshapes >= _MAX_RESHAPES:
+            x = self._make(BARRIER, [x], x.dtype, x.shape, x.order)
+            x.reshapes = 0
+        return x, divides
 
     def broadcast(self, x: Value, shape: Shape) -> Value:
         if x.shape == shape or x.function == CONSTANT:
@@ -182,6 +210,7 @@ class Builder:
     ) -> Value:
         """Return an elementwise function of values that have that shape, or are constants."""
         first, last = operands[0], operands[-1]
+        is_backward = self.origin is not None and self.origin.is_backward
         if function == "cast" and first.dtype == dtype:
             return first
         if all(each.function == CONSTANT for each in operands):
@@ -189,8 +218,9 @@ class Builder:
                 return self.constant(
                     step_function(function, dtype, CPU)(*[x.detail for x in operands]), dtype
                 )
-        if first.dtype == last.dtype == dtype and dtype.kind != "b":
-            neutral = {"add": 0, "subtract": 0, "multiply": 1, "true_divide": 1}.get(function)
+        if first.dtype == last.dtype == dtype and dtype.kind != "b" and len(operands) == 2:
+            # Adding 0 turns -0.0 into 0.0. That matters to a forward, and not to a gradient's empty buffer.
+            neutral = (_NEUTRAL_IN_BACKWARD if is_backward else _NEUTRAL_OPERAND).get(function)
             if neutral is not None and last.function == CONSTANT and last.detail == neutral:
                 return first
             if function in ("add", "multiply") and first.function == CONSTANT and first.detail == neutral:
@@ -199,7 +229,7 @@ class Builder:
             halves = 2 * float(last.detail)
             if halves.is_integer() and 0 < abs(halves) <= 2 * _MAX_EXPONENT:
                 return self._power(first, int(halves), shape, order)
-        if function == "true_divide" and self.origin is not None and self.origin.is_backward:
+        if function == "true_divide" and is_backward:
             return self._quotient(first, last, shape, order)
         return self._make(function, operands, dtype, shape, order)
 
@@ -217,6 +247,11 @@ class Builder:
         def apply(function: str, *operands: Value) -> Value:
             return self.apply(function, operands, x.dtype, shape, order)
 
+        if halves % 2 and halves != 1:  # as `pow` does, and `sqrt` does not, drop the signs of -0.0 and -inf
+            is_usual = self.apply(
+                "greater", [x, self.constant(-math.inf, x.dtype)], dtypes.bool_, shape, order
+            )
+            x = apply("where", is_usual, apply("add", x, self.constant(0, x.dtype)), apply("absolute", x))
         one, square = self.constant(1, x.dtype), x
         product = apply("sqrt", x) if halves % 2 else one
         for bit in reversed(f"{abs(halves) // 2:b}"):
@@ -232,7 +267,10 @@ class Builder:
             return base
         if not inverse.tests:
             return self.view(part, inverse.at, shape)
-        return self._make(UPDATE, [base, part], base.dtype, shape, order, (window, inverse, order))
+        part, more = self._before_reshaping(part, inverse.at)
+        y = self._make(UPDATE, [base, part], base.dtype, shape, order, (window, inverse, order))
+        y.reshapes = max(base.reshapes, part.reshapes + more)
+        return y
 
     def reduce(self, x: Value, how: str, shape: Shape, order: Shape, axes: Shape) -> Value:
         """Return the "sum", "max" or "min" along `axes`, which are kept. `x` has that shape and order."""

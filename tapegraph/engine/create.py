@@ -92,7 +92,9 @@ def as_tensor(value: Operand, device: str | None = None) -> Tensor:
     elif not devices.is_array(value):
         return tensor(value, device=CPU if device is None and isinstance(value, np.generic) else device)
     elif device not in (None, CPU) and isinstance(value, np.ndarray):
-        return tensor(value, device=device)
+        x = tensor(value, device=device)
+        if (tracer := local.state.tracer) is not None:
+            tracer.note_raw([x], [])
     else:
         x = from_array(value, True)
     if device is not None and x._device != device:
@@ -105,7 +107,9 @@ def from_array(array: Array, may_be_kept: bool) -> Tensor:
     _announce(array)
     array, state = _native(array), local.state
     if state.tracer is not None:
-        return Tensor(state.tracer.operand(array, may_be_kept and bool(state.graphs)))
+        x = Tensor(state.tracer.operand(array, may_be_kept and bool(state.graphs)))
+        state.tracer.note_raw([x], [])
+        return x
     return Tensor(pointwise.copy(array) if may_be_kept and state.graphs else array)
 
 

@@ -71,6 +71,14 @@ class Tracer:
         """Return the array for a tensor of a raw operand."""
         raise NotImplementedError
 
+    def note_raw(self, results: Sequence[Any], sources: Sequence[Any]) -> None:
+        """Note that the results stand for raw arrays, if all the tensors among the sources do."""
+        raise NotImplementedError
+
+    def is_raw(self, x: Tensor) -> bool:
+        """Return whether the tensor stands for a raw array."""
+        raise NotImplementedError
+
     def data_of(self, array: Array) -> Array:
         """Return what `x.data` is to give."""
         raise NotImplementedError

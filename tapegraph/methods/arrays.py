@@ -10,6 +10,7 @@ import numpy as np
 
 import tapegraph as tg
 from tapegraph.backend import devices, dtypes
+from tapegraph.engine.state import local
 
 if TYPE_CHECKING:
     from tapegraph.backend.devices import Array, Shape
@@ -126,13 +127,19 @@ class ArrayMethods:
         for x in args:
             if type(x) not in _USUAL_OPERANDS and hasattr(x, "__array_ufunc__") and not takes(x):
                 return NotImplemented
-        return tg.numpy.protocols.call_ufunc(ufunc, method, args, kwargs)
+        result = tg.numpy.protocols.call_ufunc(ufunc, method, args, kwargs)
+        if (tracer := local.state.tracer) is not None:
+            tracer.note_raw([result], [args, kwargs])
+        return result
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         for kind in types:
             if kind not in _USUAL_OPERANDS and not devices.is_array_like(kind):
                 return NotImplemented
-        return tg.numpy.protocols.call_function(self, function, args, kwargs)
+        result = tg.numpy.protocols.call_function(self, function, args, kwargs)
+        if (tracer := local.state.tracer) is not None:
+            tracer.note_raw([result], [self, args, kwargs])
+        return result
 
     def __dir__(self) -> list[str]:
         return [name for name in super().__dir__() if name not in _ELSEWHERE]

@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 
 from tapegraph.backend import devices
-from tapegraph.compiler import lazy
 from tapegraph.engine.create import tensor
 from tapegraph.engine.state import is_tracked
 from tapegraph.engine.tensor import Tensor
@@ -71,9 +70,6 @@ def call_function(like: Any, function: Any, args: tuple[Any, ...], kwargs: dict[
         result = _call_function(like, function, args, kwargs)
     if type(result) is not Tensor:
         return result
-    if type(like._array) is lazy.LazyArray and type(result._array) is lazy.LazyArray:  # as from `zeros_like`
-        given = [x._array for x in leaves_of((like, args, kwargs)) if isinstance(x, Tensor)]
-        result._array.is_raw = all(map(lazy.is_raw, given))
     if not devices.is_packed(result._array) and not result.is_contiguous():
         # From row-major arrays NumPy makes a row-major one, whose `ravel()` is a view.
         given = [x for x in leaves_of((args, kwargs)) if isinstance(x, Tensor)]

@@ -6,6 +6,7 @@ of these CUDA graphs, and each reserves the memory of a whole step.
 """
 
 import functools
+import threading
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
@@ -74,11 +75,19 @@ class StepCache:
         warm_up: Callable[["Call"], tuple[StepNotes, Any]],
         record: Callable[["Call", StepNotes], Recorded],
     ) -> None:
-        self._warm_up, self._record = warm_up, record
+        self._warm_up, self._record, self._lock = warm_up, record, threading.RLock()
         self._recordings: list[tuple[Hashable, Recorded]] = []  # the last used comes first
         self._warm_ups: list[tuple[Hashable, StepNotes]] = []
 
     def __call__(self, call: "Call") -> Any:
+        if call.device == CPU:
+            return self._run(call)
+        with self._lock:  # a recording has one set of buffers
+            results = self._run(call)
+        call.write_back()
+        return results
+
+    def _run(self, call: "Call") -> Any:
         recordings, warm_ups = self._recordings, self._warm_ups
         with devices.use(call.device):
             found = _find_and_promote(recordings, call.key, lambda each: each.is_valid())
@@ -121,6 +130,7 @@ class Call:
         self.inputs: list[Tensor] = []
         self._places: dict[int, int] = {}  # by id
         self.from_arrays: list[int] = []  # the places of the inputs that came as raw arrays
+        self._host_arrays: list[tuple[np.ndarray[Any, Any], Tensor]] = []
         self.key = (
             self.device,
             local.state.precision,
@@ -137,6 +147,8 @@ class Call:
                 self.inputs.append(value if is_tensor else as_tensor(value, self.device))
                 if not is_tensor:
                     self.from_arrays.append(place)
+                if isinstance(value, np.ndarray):
+                    self._host_arrays.append((value, self.inputs[place]))
             x = self.inputs[place]
             return place, is_tensor, x._array.shape, x._array.dtype, x._device
         if isinstance(value, dict):
@@ -149,6 +161,12 @@ class Call:
                 f"got {type(value).__name__}"
             )
         return type(value), repr(value) if isinstance(value, float) else value
+
+    def write_back(self) -> None:
+        """Pass on the step's writes to the NumPy arrays that were uploaded for it."""
+        for array, x in self._host_arrays:
+            if storage.version_of(x._array):
+                array[...] = x.numpy()
 
     def __call__(self, inputs: list[Tensor]) -> Any:
         args, kwargs = map_leaves(

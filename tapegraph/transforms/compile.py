@@ -10,7 +10,9 @@ runtime scalars.
 
 import functools
 import gc
+import inspect
 import os
+import sys
 import types
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
@@ -24,6 +26,7 @@ from tapegraph.backend.devices import CPU, Array, Shape
 from tapegraph.backend.dtypes import DType
 from tapegraph.compiler import lazy
 from tapegraph.compiler.lazy import LazyArray
+from tapegraph.compiler.reads import Copies
 from tapegraph.compiler.trace import Trace
 from tapegraph.compiler.values import Slot, Value
 from tapegraph.engine import storage
@@ -75,6 +78,14 @@ class Compiled(Generic[P, R]):
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
+    def __reduce__(self) -> Any:
+        """A decorated function is pickled by its name. A copy of anything else is compiled afresh."""
+        return (
+            self._f.__qualname__
+            if inspect.isfunction(self._f) and _is_found_by_name(self)
+            else (compile, (self._f,))
+        )
+
     @named
     def summary(self) -> str:
         """A text table of the kernels, with their launches, bytes and times, and the ops and lines in each.
@@ -98,6 +109,13 @@ class Compiled(Generic[P, R]):
         return self._reports[0]
 
 
+def _is_found_by_name(function: Any) -> bool:
+    found: Any = sys.modules.get(function.__module__)
+    for name in function.__qualname__.split("."):
+        found = getattr(found, name, None)
+    return found is function
+
+
 class _Output(NamedTuple):
     """An array that each call makes anew."""
 
@@ -115,8 +133,8 @@ class _Result:
 class _Run:
     """One traced run of a step. `addresses` has those of the arguments and then the outputs, for a replay."""
 
-    def __init__(self, device: str, must_copy: bool) -> None:
-        self._device, self.must_copy = device, must_copy
+    def __init__(self, device: str, copies: Copies) -> None:
+        self._device, self.copies = device, copies
         self.addresses: list[int] = []
         self.outputs: list[_Output] = []
         self._results: Any = None
@@ -124,24 +142,27 @@ class _Run:
 
     def trace(self, call: Call, arguments: list[Array]) -> tuple[list[Array], Report]:
         """Run the step, and return its outputs."""
-        tracer = Tracer(trace := Trace(self._device, self.must_copy))
+        tracer = Tracer(trace := Trace(self._device, self.copies))
         try:
             with without_collection(), listening(tracer), setting("tracer", tracer):
-                arrays = self._store(self._call(call, arguments, trace), tracer)
+                arrays = self._store(self._call(call, arguments, tracer), tracer)
         finally:
             tracer.end()
         _make_survivors_real(trace)
-        self.must_copy = trace.reads.must_copy
+        self.copies = trace.reads.copies
         return arrays, tracer.report()
 
-    def _call(self, call: Call, arguments: list[Array], trace: Trace) -> list[Array]:
+    def _call(self, call: Call, arguments: list[Array], tracer: Tracer) -> list[Array]:
         """Call the step, and return the arrays that are to be its outputs."""
+        trace = tracer.trace
         inputs = [
-            Tensor(lazy.argument(trace, x, slot) if devices.device_of(x) == trace.device else x)
+            Tensor(
+                x if slot is None or devices.device_of(x) != trace.device else lazy.argument(trace, x, slot)
+            )
             for x, slot in zip(arguments, self._slots(0, len(arguments)), strict=True)
         ]
         for place in call.from_arrays:
-            inputs[place]._array.is_raw = True
+            tracer.note_raw([inputs[place]], [])
         arrays: list[Array] = []
 
         def as_output(y: Any) -> Any:
@@ -149,7 +170,7 @@ class _Run:
             if not devices.is_array(array) or devices.device_of(array) != trace.device:
                 return copied(y)
             arrays.append(array)
-            return _Result(len(arrays) - 1, array is y or lazy.is_raw(array))
+            return _Result(len(arrays) - 1, array is y or tracer.is_raw(y))
 
         self._results = map_leaves(as_output, call(inputs))
         for place, x in enumerate(inputs):
@@ -174,7 +195,7 @@ class _Run:
         return [each.array if each.size else xp.empty(each.shape, each.dtype) for each in values]
 
     def _slots(self, first: int, count: int) -> Sequence[Slot | None]:
-        if self._device == CPU or not count:
+        if self._device == CPU or not count:  # a CPU replays nothing, so it works on the arguments themselves
             return [None] * count
         _, words = recording.runtime_scalars(lambda: self.addresses[first : first + count], count, np.uint64)
         return [Slot(None if words is None else words[i : i + 1]) for i in range(count)]
@@ -216,21 +237,25 @@ def _arguments(call: Call, is_unsafe: Callable[[Array], bool]) -> list[Array]:
 
 
 def _warm_up(reports: list[Report], call: Call) -> tuple[StepNotes, Any]:
-    notes, run = StepNotes(call.device), _Run(call.device, must_copy=False)
+    notes, run = StepNotes(call.device), _Run(call.device, Copies.NOTHING)
     with notes.collecting():
         arrays, report = run.trace(call, _arguments(call, lambda _: False))
-    reports[:], notes.must_copy = [report], run.must_copy
+    reports[:], notes.copies = [report], run.copies
     return notes, run.results(call, arrays)
 
 
 def _record(call: Call, warm_up: StepNotes) -> Recorded:
-    run, arguments = _Run(call.device, warm_up.must_copy), _arguments(call, lambda _: False)
+    run, arguments = _Run(call.device, warm_up.copies), _arguments(call, lambda _: False)
 
     def step(_: list[Tensor]) -> None:
         run.trace(call, arguments)
 
     graph, xp = Replay(step, [], warm_up), devices.xp_on(call.device)
-    is_unsafe = (lambda _: True) if run.must_copy else graph.writes
+    if run.copies > warm_up.copies:
+        del graph
+        warm_up.copies = run.copies
+        return _record(call, warm_up)
+    is_unsafe = (lambda _: True) if run.copies == Copies.ALL else graph.writes
 
     def replay(call: Call) -> Any:
         given, arrays = _arguments(call, is_unsafe), [xp.ndarray(*each) for each in run.outputs]

@@ -67,9 +67,7 @@ class Replay:
         ]
         # If an older tensor dies, such as a module's buffer, it has been replaced, and the graph is stale.
         own = {id(array) for _, array in self._gradients_in}
-        self._older_tensors = [
-            x for x, array, _ in notes.tensors.values() if x() is not None and id(array()) not in own
-        ]
+        self._older_tensors = [x for x, array, _ in notes.tensors.values() if id(array()) not in own]
         self._sent = b""  # the runtime scalars that the device has
         self._last_gradients: list[weakref.ref[Tensor]] = []  # the gradients that the last replay left
         notes.run.kept["used"], notes.run.used = _alive(notes.run.used), []

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from tapegraph.backend import devices, recording
 from tapegraph.backend.devices import CPU, Array, owner_of
 from tapegraph.backend.recording import Recording
+from tapegraph.compiler.reads import Copies
 from tapegraph.engine.node import CONSTANT, new_key
 from tapegraph.engine.state import Listener, listening
 from tapegraph.engine.tensor import Tensor
@@ -40,9 +41,7 @@ class StepNotes(Listener):
         self.modes: dict[int, tuple[Any, bool]] = {}  # by id: a module, and whether it began in training
         self.gradients: dict[int, FirstGradient] = {}  # by the leaf's id
         self.first_gradients: list[tuple[Tensor, Tensor | None]] = []  # until `drop_old_gradients`
-        self.must_copy = (
-            False  # for `compile`: whether raw code changed an array that fused work still needed
-        )
+        self.copies = Copies.NOTHING  # for `compile`: what its recording must copy as it reads
         self.written: list[weakref.ref[Array]] = []
 
     @restoring
@@ -73,6 +72,8 @@ class StepNotes(Listener):
             self.run.devices.add(x._device)
             self.run.used.append(weakref.ref(owner_of(x._array)))
             if x._key < self._start and x._key not in self.tensors:
+                if self.run.stream is not None:  # the step may drop it, and the graph must still read it
+                    self.run.kept[x._key] = x._array
                 self.tensors[x._key] = OlderTensor(weakref.ref(x), weakref.ref(x._array), x._kind)
 
     def on_array(self, array: Array) -> None:

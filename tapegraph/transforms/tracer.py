@@ -2,9 +2,10 @@
 
 A *fusible* op gets lazy arrays, and so only adds values to the trace. Any other is *opaque*: it calls a
 library or a hand-written kernel. Its operands are stored first, it runs as in a plain call, and its results
-become lazy arrays again. A user's own op is left alone, since `x.data` gives it real memory.
+become lazy arrays again. A user's own op gets its tensors as they are, since `x.data` gives it real memory.
 """
 
+import contextlib
 import dataclasses
 import functools
 import sys
@@ -49,8 +50,7 @@ _FUSIBLE = {
     "ops.signals.fourier": ("rfft", "irfft"),
     "ops.stats.reductions": ("prod", "argmax", "argmin", "cumsum"),
 }
-# A call through one of these is one that a raw array would have answered with a raw array.
-_ARRAY_MODULES = ("tapegraph.methods.", "tapegraph.numpy.")
+_NO_CONTEXT = contextlib.nullcontext()
 
 
 class Report(NamedTuple):
@@ -67,12 +67,13 @@ class Tracer(Listener, state.Tracer):
         self._records: dict[int, Record] = {}
         self._leaves: dict[int, Tensor] = {}  # whose `.grad` may be lazy, by id
         self._aliased: list[Array] = []
+        self._raw: set[int] = set()  # the keys of the tensors that a plain call would have as raw arrays
         self._count = 0
 
     # Ops
 
     def op_for(self, definition: Definition, tensors: Sequence[Tensor], is_operator: bool) -> Any:
-        if not definition.is_built_in or hasattr(definition.forward, "_is_traced"):
+        if hasattr(definition.forward, "_is_traced"):
             return None
         if (tensors[0]._device if tensors else devices.get_default_device()) != self.trace.device:
             return None
@@ -83,7 +84,7 @@ class Tracer(Listener, state.Tracer):
         frame = source.users_frame(sys._getframe())
         if local.state.graphs or not local.state.in_backward:  # or it helps the closure that has just run
             self._begin(Origin(definition.name, frame.f_code.co_filename, frame.f_lineno, False, new_key()))
-        is_raw = all(lazy.is_raw(x._array) for x in tensors) and _is_array_call(frame, is_operator)
+        is_raw = all(map(self.is_raw, tensors)) and _is_array_call(frame, is_operator)
         return functools.partial(self._call, definition, tensors, is_raw)
 
     def _begin(self, origin: Origin) -> None:
@@ -107,13 +108,15 @@ class Tracer(Listener, state.Tracer):
         **kwargs: Any,
     ) -> Any:
         origin, graphs = self.trace.builder.origin, local.state.graphs
-        result = _traced(definition)(*args, **kwargs)
+        traced = (
+            _traced if definition.is_built_in else _traced.__wrapped__
+        )  # a cache would keep a user's closures
+        result = traced(definition)(*args, **kwargs)
         results = [y for y in leaves_of(result) if isinstance(y, Tensor)]
         if self._place_of(definition) == OPAQUE and self._keeps_results(definition):
             self._take_over(results, tensors)
-        for y in results if is_raw else ():
-            if type(y._array) is LazyArray and not any(y._array is x._array for x in tensors):
-                y._array.is_raw = True
+        if is_raw is not None:
+            (self._raw.update if is_raw else self._raw.difference_update)([y._key for y in results])
         if is_raw is not None and origin is not None:
             tapes = [
                 graph.tape for graph in graphs if graph.tape and graph.tape[-1]._outputs[0].key > origin.key
@@ -133,19 +136,18 @@ class Tracer(Listener, state.Tracer):
 
     def run(self, definition: Definition, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Call an op's forward or one of its closures, with the kind of arrays that it needs."""
+        if not definition.is_built_in:
+            self.trace.note_opaque()
+            return function(*args, **kwargs)
         place, outside = self._place_of(definition), self.place
         given = {id(x): x for x in leaves_of([args, kwargs]) if isinstance(x, Tensor)}
         if place == OPAQUE:
             lazy.store([x._array for x in given.values()])
             if outside != OPAQUE:
                 self.trace.note_opaque()
-        convert = (
-            self._viewing
-            if place == FUSIBLE
-            else lazy.concrete
-            if self._keeps_results(definition)
-            else lazy.pinned
-        )
+            convert = lazy.concrete if self._keeps_results(definition) else self._exposed
+        else:
+            convert = self._viewing
         aliases = {
             key: _with_array(x, array)
             for key, x in given.items()
@@ -155,7 +157,9 @@ class Tracer(Listener, state.Tracer):
             args, kwargs = map_leaves(lambda x: aliases.get(id(x), x), (args, kwargs))
         try:
             self.place = place
-            returned = function(*args, **kwargs)
+            is_ours = place == OPAQUE and not definition.calls_user_code
+            with self.trace.reads.own_work() if is_ours else _NO_CONTEXT:
+                returned = function(*args, **kwargs)
         finally:
             self.place = outside
         originals = {id(alias): given[key] for key, alias in aliases.items()}
@@ -193,8 +197,6 @@ class Tracer(Listener, state.Tracer):
         if self.place == OPAQUE or record._outputs[0].device != self.trace.device:
             return backward
         self._begin(Origin(record.op, record.filename, record.lineno, True, record._outputs[0].key))
-        if not definition.is_built_in:
-            return backward
 
         def traced(closure: Callable[..., Any], *incoming: Tensor | None) -> Any:
             gradients = self.run(definition, closure, incoming, {})
@@ -223,21 +225,32 @@ class Tracer(Listener, state.Tracer):
     def operand(self, array: Array, needs_copy: bool) -> Array:
         if not self._is_lazy_on(devices.device_of(array)):
             return array.copy() if needs_copy else array
+        self.trace.reads.expose(array)
         x = self._viewing(array)
         if needs_copy:
             x = x.copy("K")
             x.memory.may_lend = True
-        x.is_raw = True
         return x
 
     def data_of(self, array: Array) -> Array:
-        if self.place == FUSIBLE:
-            return array
-        if type(array) is LazyArray:
-            return array.pinned()
         if self.place == OUTSIDE:
+            return self._exposed(array)
+        return array if self.place == FUSIBLE else lazy.pinned(array)
+
+    def _exposed(self, array: Array) -> Array:
+        """Return real memory, into which a user's code may write now or later."""
+        array = lazy.pinned(array)
+        if devices.device_of(array) == self.trace.device:
             self.trace.reads.before_write(array)
+            self.trace.reads.expose(array)
         return array
+
+    def note_raw(self, results: Sequence[Any], sources: Sequence[Any]) -> None:
+        if all(self.is_raw(x) for x in leaves_of(sources) if isinstance(x, Tensor)):
+            self._raw.update([y._key for y in leaves_of(results) if isinstance(y, Tensor)])
+
+    def is_raw(self, x: Tensor) -> bool:
+        return x._key in self._raw
 
     def _is_lazy_on(self, device: str) -> bool:
         return self.place != OPAQUE and device == self.trace.device and local.state.watch is None
@@ -310,7 +323,7 @@ def _is_array_call(users: FrameType, is_operator: bool) -> bool:
         modules.append(frame.f_globals["__name__"])
         frame = frame.f_back
     modules = [name for name in modules if not name.startswith("tapegraph.utils.")]  # wrappers
-    return modules[-1].startswith(_ARRAY_MODULES) or (is_operator and len(modules) == 1)
+    return modules[-1].startswith("tapegraph.methods.") or (is_operator and len(modules) == 1)
 
 
 def _with_array(x: Tensor, array: Array) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tapegraph.backend import devices, dtypes
-from tapegraph.compiler import lazy, pointwise
+from tapegraph.compiler import pointwise
 from tapegraph.engine import guards, storage
 from tapegraph.engine.backward import backpropagate
 from tapegraph.engine.closures import held_by
@@ -48,7 +48,9 @@ class Trace:
         others = leaves_of([x for i, x in enumerate(args) if i not in positions] + [*kwargs.values()])
         device = device_among(leaves_of([*args, *kwargs.values()]) if others else differentiated)
         self._is_raw = not any(isinstance(x, Tensor) for x in differentiated)
-        self._stands_for_raw = all(lazy.is_raw(x._array) for x in differentiated if isinstance(x, Tensor))
+        self._differentiated = (
+            [x for x in differentiated if isinstance(x, Tensor)] if local.state.tracer else []
+        )
         is_numpy_code = local.state.is_numpy_code or _are_numpys(differentiated, others)
 
         def record(*args: Any, **kwargs: Any) -> Any:
@@ -165,21 +167,15 @@ class Trace:
     def export(self, tree: Any) -> Any:
         """Return raw arrays, if the arguments were raw and no gradient would be dropped."""
         may_be_tracked = leaves_of(tree) if local.state.graphs else []
-        if not self._stands_for_raw or any(isinstance(x, Tensor) and is_tracked(x) for x in may_be_tracked):
+        if any(isinstance(x, Tensor) and is_tracked(x) for x in may_be_tracked):
             return tree
         if not self._is_raw:
-            return map_leaves(lambda x: _standing_for_raw(x) if isinstance(x, Tensor) else x, tree)
+            if self._differentiated and (tracer := local.state.tracer):  # which may stand for raw arrays
+                tracer.note_raw([tree], self._differentiated)
+            return tree
         return map_leaves(
             lambda x: (x if x._key in self._fresh else x.copy()).data if isinstance(x, Tensor) else x, tree
         )
-
-
-def _standing_for_raw(x: Tensor) -> Tensor:
-    """Inside `compile`, return a copy that stays lazy, though a plain call would give a raw array."""
-    y = x.copy()
-    if type(y._array) is lazy.LazyArray:
-        y._array.is_raw = True
-    return y
 
 
 def _snapshot(x: Tensor) -> Tensor:

@@ -1,7 +1,9 @@
 """What `compile` adds to `capture`, whose tests run with it too: fusion, raw arrays, memory and reports."""
 
+import copy
 import gc
 import json
+import pickle
 import re
 import time
 
@@ -12,7 +14,10 @@ import tapegraph as tg
 from benchmarks import gradients, programs
 from tapegraph import nn, optim
 from tapegraph.backend import devices
+from tapegraph.backend.recording import Recording
+from tapegraph.compiler import reads
 from tapegraph.transforms import tracer
+from tests.conftest import HAS_REAL_GPU
 from tests.support.helpers import assert_close, assert_equal, host, leaf
 from tests.support.standin import counting
 
@@ -185,6 +190,9 @@ def test_a_checkpoint_that_differs_the_second_time_is_found():
         (tg.grad(lambda x: tg.sin(x).sum()), True),
         (lambda x: x - 0.5 * tg.grad(lambda x: tg.sin(x).sum())(x), True),
         (lambda x: tg.sin(x).data, True),
+        (lambda x: np.rint(np.deg2rad(x)), True),
+        (lambda x: np.repeat(x, 2, 0), True),
+        (tg.op(lambda x: (x * 1, None)), False),
         (tg.sin, False),
         (lambda x: tg.sin(x) * 2, False),
         (lambda x: x + tg.ones(3), False),
@@ -200,6 +208,7 @@ def test_raw_arrays_give_raw_arrays_where_a_plain_call_does(f, is_raw):
 
 def test_numpy_arrays_give_numpy_arrays_on_any_device():
     value, gradient = thrice(tg.value_and_grad(lambda x: np.sum(x**3)), np.array([1.0, 2.0]))
+    assert type(thrice(lambda x: x * np.ones(2), np.ones(2))) is np.ndarray
     assert type(gradient) is np.ndarray and gradient.tolist() == [3, 12] and value == 9
 
 
@@ -239,6 +248,87 @@ def test_a_value_is_read_before_a_later_write(write, op):
         return [host(each) for _ in range(4) for each in step(tg.ones((20, 20)))]
 
     assert_close(np.stack(experiment(tg.compile)), np.stack(experiment(lambda f: f)))
+
+
+@pytest.fixture(params=["can be asked", "cannot be asked"])
+def driver(request, monkeypatch):
+    """The stand-in has no driver, so it is given an answer to what a graph's newest node is."""
+    if request.param == "cannot be asked":
+        monkeypatch.setattr(Recording, "last_work", lambda step: None)
+    elif not HAS_REAL_GPU:
+        monkeypatch.setattr(Recording, "last_work", lambda step: [len(step.stream._queue.nodes)])
+    return request.param
+
+
+def test_a_raw_write_that_changes_nothing_in_the_first_call(driver):
+    weights = tg.ones(3).data
+
+    @tg.compile
+    def descend(x, rate):
+        loss = ((x * weights) ** 2).sum()
+        weights[...] -= rate.data * 2 * weights
+        return loss
+
+    @tg.compile
+    def clipped_later(x):
+        y = x * 1
+        data, twice = y.data, y * 2
+        data[...] = data.clip(max=1)
+        return twice
+
+    assert [descend(tg.ones(3), tg.tensor(rate)).item() for rate in (0.0, 0.25, 0.25, 0.25)] == [
+        3,
+        3,
+        0.75,
+        0.1875,
+    ]
+    assert [clipped_later(tg.tensor(x)).item() for x in (0.5, 5.0, 5.0, 5.0)] == [1, 10, 10, 10]
+
+
+def test_a_raw_array_is_not_copied_if_nothing_could_change_it(driver, device, monkeypatch):
+    weights, runs, copies, original = raw(64), [], [], reads._copied
+    compiled = tg.compile(lambda x: (runs.append(1), tg.softmax(x * weights) * weights)[1])
+    compiled(raw(64))
+    monkeypatch.setattr(reads, "_copied", lambda *args: (copies.append(1), original(*args))[1])
+    compiled(raw(64))
+    assert len(runs) == 2 and bool(copies) == (device == "cpu" or driver == "cannot be asked")
+
+
+@pytest.mark.parametrize("shape", [(301, 199), (6, 35)])
+def test_many_reshapes_in_a_row(shape):
+    def shuffled(x):
+        for _ in range(16):
+            x = np.roll(x.reshape(shape).T.reshape(shape), 1, 1).T.reshape(-1) + 1
+        return x
+
+    compiled, x = tg.compile(shuffled), np.arange(np.prod(shape), dtype="float32")
+    assert_equal(compiled(x), shuffled(x))
+    assert all(
+        len(each.source or "") < 20_000 and "Index = long" not in (each.source or "")
+        for each in launches(compiled)
+    )
+
+
+def test_zeros_and_infinities_keep_their_meaning():
+    def special(x):
+        return np.stack([x**1.5, x**-0.5, x**-1.5, x**-3, x**0.5, np.arctan2(x + 0.0, -1.0), 1 / (x - 0.0)])
+
+    x = np.array([-np.inf, -1, -0.0, 0, 4, np.inf, np.nan])
+    with np.errstate(all="ignore"):
+        assert_close(thrice(special, x), special(x))
+
+
+def test_it_can_be_copied_and_pickled_after_a_call():
+    compiled, x = tg.compile(nn.Sequential(nn.Linear(3, 2), nn.Tanh())), tg.randn(4, 3)
+    expected = compiled(x)
+    for other in copy.deepcopy(compiled), pickle.loads(pickle.dumps(compiled)):
+        assert_equal(other(x), expected)
+    assert pickle.loads(pickle.dumps(doubled)) is doubled
+
+
+@tg.compile
+def doubled(x):
+    return 2 * x
 
 
 def test_a_gradient_uses_a_raw_array_as_it_was():

@@ -3,7 +3,9 @@
 import collections
 import functools
 import gc
+import sys
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -360,3 +362,49 @@ def test_the_limit_of_clipping_can_be_a_tensor(device):
 
     for limit in 1.0, 2.0, 3.0, 10.0:
         assert_close(step(tg.tensor([3.0, 4.0]), tg.tensor(limit)), np.array([0.6, 0.8]) * min(limit, 5))
+
+
+def test_writes_reach_a_numpy_argument():
+    step, u = tg.capture(lambda u: u.__iadd__(1) * 2), np.zeros(2)
+    for _ in range(4):
+        step(u)
+    assert u.tolist() == [4, 4]
+
+
+def test_a_step_that_gives_a_name_a_new_tensor():
+    state = {"total": tg.zeros(3)}
+
+    @tg.capture
+    def step(x):
+        state["total"] = state["total"] + x
+        return state["total"]
+
+    assert [step(tg.ones(3))[0].item() for _ in range(7)] == [1, 2, 3, 4, 5, 6, 7]
+
+
+def test_threads_share_a_step():
+    step = tg.capture(lambda x: x * 2 + 1)
+    step(tg.zeros(4)), step(tg.zeros(4))
+
+    def is_right(n):
+        return step(tg.full(4, float(n))).tolist() == [2 * n + 1] * 4
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(3) as pool:
+            assert all(pool.map(is_right, range(150)))
+    finally:
+        sys.setswitchinterval(interval)
+
+
+def test_on_a_cpu_the_step_has_the_arguments_own_memory():
+    x = tg.ones(4, device="cpu")
+
+    @tg.capture
+    def step(a, b):
+        a += 1
+        b.data[...] *= 2
+        return a + 0
+
+    assert step(x[:2], x).tolist() == [4, 4] and x.tolist() == [4, 4, 2, 2]

@@ -14,7 +14,7 @@ from tapegraph.backend.plans import Operands, planned
 from tapegraph.backend.regions import Region
 from tapegraph.compiler.lazy import LazyArray
 from tapegraph.engine import gradients
-from tapegraph.engine.create import as_tensor, device_among
+from tapegraph.engine.create import as_tensor
 from tapegraph.engine.node import Node
 from tapegraph.engine.op import Result, declares, op
 from tapegraph.engine.state import local
@@ -121,7 +121,7 @@ def tile(x: Operand, reps: int | Sequence[int]) -> Tensor:
 def repeat(x: Operand, repeats: Any, axis: int | None = None) -> Tensor:
     """Each element along `axis`, or of the flattened tensor, `repeats` times: one count, or one for each."""
     x, axis = checks.with_axis(as_tensor(x), axis)
-    counts = as_tensor(repeats, device_among([repeats]) or devices.CPU).numpy()
+    counts = np.asarray(_on_host(repeats))
     if counts.size != 1:
         return x[along(axis, np.arange(x.shape[axis]).repeat(counts))]
     count, (*before, n), after = (

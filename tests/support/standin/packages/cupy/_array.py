@@ -150,7 +150,8 @@ class ndarray:
         if not isinstance(values, ndarray | np.generic | int | float | complex):
             raise ValueError(f"non-scalar {type(values).__name__} cannot be used for fill")
         target, values = self._view, unwrap(values)
-        index = index if _is_basic(index) else unwrap(_on_device(index))
+        uploaded = index if _is_basic(index) else _on_device(index)  # which must outlive the launch
+        index = unwrap(uploaded)
         if target.size:
             card.submit("cupy", "copy", lambda: target.__setitem__(_wrapped(index, target.shape), values))
         else:
