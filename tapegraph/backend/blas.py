@@ -120,10 +120,14 @@ def plan_direct(
     )
     gemm, taken = (cublas.gemm_ex, 2) if count == 1 else (cublas.gemm_strided_batched_ex, None)
     first, second, last = of_b[:taken], (*of_a[:taken], zero), (*of_y[:taken], compute, _ANY_ALGORITHM)
+    # 16-bit floats must not keep partial sums in 16 bits. For others that mode only rules out fast kernels.
+    mode = int(cublas.Math.DISALLOW_REDUCED_PRECISION_REDUCTION) if a.dtype in dtypes.HALVES else 0
 
     def multiply(given: Operands, out: Array | None = None) -> Array:
         y = allocate(shape, dtype) if out is None else out
         handle.follow_current_stream()
+        if handle.mode != mode:
+            handle.set_mode(mode)
         try:
             gemm(*start, given[1].data.ptr, *first, given[0].data.ptr, *second, y.data.ptr, *last)
         except cublas.cuBLASError as error:
@@ -313,10 +317,14 @@ class _Handle:
         except self._cublas.cuBLASError as error:
             raise _failure(error) from error
         self.pointer = self._lease.pointer
-        self._cublas.set_math_mode(self.pointer, self._cublas.Math.DISALLOW_REDUCED_PRECISION_REDUCTION)
+        self.mode: int | None = None
         self._workspaces: dict[object, Array] = {}
         self.in_use = -1, -1  # the stream and the workspace
         self._plain_stream = None  # the one in use, unless it is being captured
+
+    def set_mode(self, mode: int) -> None:
+        self._cublas.set_math_mode(self.pointer, mode)
+        self.mode = mode
 
     def follow_current_stream(self) -> None:
         stream = self._current_stream().ptr

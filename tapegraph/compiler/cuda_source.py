@@ -17,11 +17,11 @@ from tapegraph.backend.common import WIDEST_ACCESS, address
 from tapegraph.backend.devices import Shape
 from tapegraph.backend.signature import C_NAMES
 from tapegraph.compiler import indices
-from tapegraph.compiler.indices import QUOTIENT, VARIABLE, Index, Position
+from tapegraph.compiler.indices import LOOKUP, QUOTIENT, VARIABLE, Atom, Index, Position
 from tapegraph.compiler.programs import expression_in_c
 from tapegraph.compiler.schedule import Element, Kernel, element_at, lanes_of
 from tapegraph.compiler.splits import BLOCK, Split
-from tapegraph.compiler.values import BARRIER, CONSTANT, REDUCE, STORED, UPDATE, VIEW, Origin, Value
+from tapegraph.compiler.values import BARRIER, CONSTANT, REDUCE, STORED, TABLES, UPDATE, VIEW, Origin, Value
 
 HOLE = "\0"
 _LANE = "k"
@@ -186,8 +186,7 @@ class _Writer:
         )
         terms = []
         for atom, factor in sorted(index.terms, key=lambda term: -abs(term[1])):
-            function = "quotient" if atom.kind == QUOTIENT else "modulo"
-            word = atom.of if atom.kind == VARIABLE else f"{function}<{atom.number}>({self.text(atom.of)})"
+            word = atom.of if atom.kind == VARIABLE else self._call(atom)
             scale = f"Index({abs(factor)})" if abs(factor) * atom.high >= _MAX_INT else abs(factor)
             terms.append((factor, word if abs(factor) == 1 else f"{scale} * {word}"))
         if index.constant or not terms:
@@ -199,6 +198,16 @@ class _Writer:
             )
         text = " ".join([f"{'-' if factor < 0 else '+'} {word}" for factor, word in terms])
         return text.removeprefix("+ ")
+
+    def _call(self, atom: Atom) -> str:
+        inner = self.text(atom.of)
+        if atom.kind != LOOKUP:
+            return f"{'quotient' if atom.kind == QUOTIENT else 'modulo'}<{atom.number}>({inner})"
+        name, length = self.input_name(table := TABLES[atom.number]), Extent.of(table).length
+        return f"Index({name}[{inner if atom.of.is_below(length) else f'clamped<{length - 1}>({inner})'}])"
+
+    def input_name(self, value: Value) -> str:
+        return self.inputs.setdefault(value, f"x{len(self.inputs)}")
 
 
 class _Turn:
@@ -291,7 +300,7 @@ class _Turn:
                 packs.setdefault((value, start, width), {})[each] = None
         texts: dict[tuple[Value, Index], str] = {}
         for (value, start, width), wanted in packs.items():
-            array, name = writer.inputs.setdefault(value, f"x{len(writer.inputs)}"), writer.name("in")
+            array, name = writer.input_name(value), writer.name("in")
             start, width = (start, width) if len(wanted) > 1 else (next(iter(wanted)), 1)
             where, last = writer.text(start, True), extents[value].length - width
             where = where if start.is_below(last + 1) else f"clamped<{last}>({where})"

@@ -1,4 +1,4 @@
-"""Integer expressions that say which element is read: sums of variables, quotients and remainders.
+"""Integer expressions that say which element is read: sums of variables, quotients, remainders and lookups.
 
 Each is simplified as it is made, by the ranges of its variables, and equal ones are one object. So a slice
 of a padded array, or a roll and its inverse, come back to the very index that they began with:
@@ -17,14 +17,14 @@ from typing import Any, NamedTuple, TypeAlias
 
 from tapegraph.backend.devices import Shape
 
-VARIABLE, QUOTIENT, REMAINDER = "variable", "div", "mod"
+VARIABLE, QUOTIENT, REMAINDER, LOOKUP = "variable", "div", "mod", "lookup"
 
 _remembered = functools.lru_cache(maxsize=2**15)
 _all: weakref.WeakValueDictionary[Any, "Index"] = weakref.WeakValueDictionary()
 
 
 class Atom(NamedTuple):
-    """A variable below `number`, or the quotient or remainder of an index by `number`."""
+    """A variable below `number`, an index's quotient or remainder by it, or an entry of the table with it."""
 
     text: str  # first, so that atoms sort by it
     kind: str
@@ -73,7 +73,7 @@ class Index:
     @property
     def has_quotient(self) -> bool:
         return any(
-            atom.kind == QUOTIENT or (atom.kind == REMAINDER and atom.of.has_quotient)
+            atom.kind in (QUOTIENT, LOOKUP) or (atom.kind == REMAINDER and atom.of.has_quotient)
             for atom, _ in self.terms
         )
 
@@ -82,7 +82,7 @@ class Index:
         return self.low >= 0 and self.high < length
 
     def evaluate(self, values: Mapping[str, Any]) -> Any:
-        """Return its value, given an integer or an array of them for each variable."""
+        """Return its value, given an integer or an array of them for each variable. It has no lookups."""
         found: Any = self.constant
         for atom, factor in self.terms:
             if atom.kind == VARIABLE:
@@ -118,6 +118,12 @@ def variable(name: str, length: int) -> Index:
         if length <= 1
         else _index({Atom(f"{name}<{length}", VARIABLE, name, length, 0, length - 1): 1}, 0)
     )
+
+
+def lookup(table: int, place: Index, length: int) -> Index:
+    """Return the integer at that place in a table, whose entries are from 0 up to `length`."""
+    atom = Atom(f"table{table:020}[{place.text}]", LOOKUP, place, table, 0, length - 1)
+    return ZERO if length <= 1 else _index({atom: 1}, 0)
 
 
 def combination(parts: Iterable[tuple[Index, int]]) -> Index:
@@ -200,6 +206,8 @@ def substituted(index: Index, values: tuple[tuple[str, Index], ...]) -> Index:
     for atom, factor in index.terms:
         if atom.kind == VARIABLE:
             parts.append((dict(values).get(atom.of) or _index({atom: 1}, 0), factor))
+        elif atom.kind == LOOKUP:
+            parts.append((lookup(atom.number, substituted(atom.of, values), atom.high + 1), factor))
         else:
             inner = substituted(atom.of, values)
             parts.append((inner // atom.number if atom.kind == QUOTIENT else inner % atom.number, factor))

@@ -186,6 +186,19 @@ class LazyArray(devices.VirtualArray):
         trace = self.memory.trace
         return wrapped(trace, trace.builder.view(self.read(), position, self.shape), self.shape, self.order)
 
+    def gathered(self, arrays: Sequence[Array]) -> Array:
+        """Return `self[arrays]`, for real arrays of one shape whose indices are from 0 up and in range."""
+        picks, rest = arrays[0].shape, self.shape[len(arrays) :]
+        shape, tables, trace = picks + rest, [Value.of(each) for each in arrays], self.memory.trace
+        own, position = indices.own(shape), []
+        for table, length in zip(tables, self.shape, strict=False):
+            strides = tuple([stride // table.dtype.itemsize for stride in table.array.strides])
+            position.append(
+                indices.lookup(table.as_table(), indices.offset(own[: len(picks)], strides), length)
+            )
+        value = trace.builder.view(self.read(), (*position, *own[len(picks) :]), shape, tuple(tables))
+        return wrapped(trace, value, shape, tuple(range(len(shape))))
+
     def __setitem__(self, index: Any, values: Any) -> None:
         if not all(type(each) in _BASIC for each in (index if isinstance(index, tuple) else (index,))):
             index, values = map_leaves(concrete, (index, values))
@@ -289,12 +302,12 @@ class Namespace:
     """It is to lazy arrays what NumPy is to its own."""
 
     def __init__(self, trace: Trace) -> None:
-        self._trace = trace
+        self.trace = trace
 
     def full(self, shape: Any, number: Any, dtype: Any = None) -> Array:
         lengths, value = np.broadcast_to(0, shape).shape, np.asarray(number, dtype)
-        constant = self._trace.builder.constant(value, value.dtype)
-        return wrapped(self._trace, constant, lengths, tuple(range(len(lengths))))
+        constant = self.trace.builder.constant(value, value.dtype)
+        return wrapped(self.trace, constant, lengths, tuple(range(len(lengths))))
 
     def zeros(self, shape: Any, dtype: Any) -> Array:
         return self.full(shape, 0, dtype)
@@ -314,12 +327,12 @@ class Namespace:
         return apply([mask, a, b if devices.is_array(b) else self.full((), b, a.dtype)], symbols.where)[0]
 
     def on_real(self, function: Callable[..., Array], *arrays: Array) -> Array:
-        return through(self._trace, function, *arrays)
+        return through(self.trace, function, *arrays)
 
     def __getattr__(self, name: str) -> Any:
         if isinstance(getattr(np, name), np.ufunc):
             return functools.partial(call, name)
-        function = getattr(devices.xp_on(self._trace.device), name)
+        function = getattr(devices.xp_on(self.trace.device), name)
         return lambda *args, **options: function(*map_leaves(pinned, args), **map_leaves(pinned, options))
 
 

@@ -7,7 +7,7 @@ end of the step. All that leads to it is then scheduled, compiled and launched a
 import collections
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -20,6 +20,8 @@ from tapegraph.compiler.reads import Copies, Reads
 from tapegraph.compiler.schedule import Kernel, schedule
 from tapegraph.compiler.values import Builder, Origin, Value, allocate
 
+R = TypeVar("R")
+_MAX_DONE = 16
 _MAX_PENDING = 8000  # values; scheduling them in batches keeps its time and memory linear in a loop's steps
 
 
@@ -44,6 +46,7 @@ class Trace:
         self._recent: list[weakref.ref[Value]] = []  # the values that lazy arrays took since the last flush
         self._count_at_flush = 0
         self._uploads: dict[Any, Value] = {}
+        self._done: dict[Any, Any] = {}
 
     def note(self, value: Value) -> None:
         if value.operands:
@@ -73,6 +76,15 @@ class Trace:
             self._uploads[key] = Value.of(step.stage(array, xp) if step else xp.array(array))
         return self._uploads[key]
 
+    def once(self, key: Any, work: Callable[[], R]) -> R:
+        """Return `work()`, or what it gave for that key not long ago."""
+        if key not in self._done:
+            if len(self._done) >= _MAX_DONE:
+                del self._done[next(iter(self._done))]
+            with self.reads.own_work():
+                self._done[key] = work()
+        return self._done[key]  # type: ignore[no-any-return]
+
     def flush_if_long(self) -> None:
         if self.builder.count - self._count_at_flush > _MAX_PENDING:
             self.flush([])
@@ -99,6 +111,7 @@ class Trace:
         self.is_over = True
         self.reads.sweep(is_last=True)
         self._uploads.clear()
+        self._done.clear()
 
     def _run_on_host(self, kernel: Kernel) -> None:
         span = Span(CPU)

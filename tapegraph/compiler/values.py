@@ -6,7 +6,7 @@ Besides the elementwise functions of a `Program`, there are these.
 |---|---|---|
 | "stored" | an array in memory | a `Read`, if that is not the trace's own |
 | "constant" | one number, which serves for any shape | the number |
-| "view" | its operand, sliced, permuted, broadcast, reshaped or rolled | the operand's position |
+| "view" | its operand, sliced, permuted, broadcast, reshaped, rolled or indexed | the operand's position |
 | "update" | its first operand, with the second written in a part | the `Window`, its `Inverse`, the order |
 | "barrier" | its operand, which is always stored here | |
 | "reduce" | its operand, of three axes, reduced along the middle one | how, and the `Split` |
@@ -44,6 +44,9 @@ _MAX_EXPONENT = 16  # that is done by multiplying
 _next_serial = itertools.count().__next__
 
 
+TABLES: "weakref.WeakValueDictionary[int, Value]" = weakref.WeakValueDictionary()
+
+
 class Origin(NamedTuple):
     """The op that made a value, and the user's line. `key` tells one call of it from another."""
 
@@ -69,7 +72,7 @@ class Value:
 
     __slots__ = (
         *("__weakref__", "array", "detail", "dtype", "function", "operands"),
-        *("order", "origin", "reshapes", "serial", "shape", "size", "slot", "users"),
+        *("order", "origin", "reshapes", "serial", "shape", "size", "slot", "tables", "users"),
     )
 
     def __init__(
@@ -87,6 +90,7 @@ class Value:
         self.order = tuple(range(len(shape))) if order is None else order
         self.array: Array = None
         self.slot: Slot | None = None
+        self.tables: tuple[Value, ...] = ()  # the index arrays that a view looks its position up in
         self.reshapes: int = 0 if function == REDUCE else max([each.reshapes for each in operands], default=0)
         self.serial, self.users = _next_serial(), 0
         for each in operands:
@@ -98,12 +102,18 @@ class Value:
         value.array = array
         return value
 
+    def as_table(self) -> int:
+        """Return the number by which an index can look things up in this stored array of integers."""
+        TABLES[self.serial] = self
+        return self.serial
+
     def __del__(self) -> None:
         for each in self.operands:
             each.users -= 1
 
     def store(self, array: Array) -> None:
         self.__del__()
+        self.tables = ()
         self.function, self.operands, self.array, self.detail, self.reshapes = STORED, (), array, None, 0
 
     @property
@@ -171,14 +181,15 @@ class Builder:
             origin=x.origin or (self.origin and self.origin._replace(op="copy")),
         )
 
-    def view(self, x: Value, position: Position, shape: Shape) -> Value:
+    def view(self, x: Value, position: Position, shape: Shape, tables: tuple[Value, ...] = ()) -> Value:
         x, more = self._before_reshaping(x, position)
         reshapes = x.reshapes + more
         if x.function == VIEW:
-            x, position = x.operands[0], indices.composed(x.detail, position)
+            x, position, tables = x.operands[0], indices.composed(x.detail, position), x.tables + tables
         if x.function == CONSTANT or (shape == x.shape and position == indices.own(shape)):
             return x
         y = self._make(VIEW, [x], x.dtype, shape, None, position)
+        y.tables = tables
         y.reshapes = x.reshapes if all(index.is_linear for index in position) else reshapes
         return y
 

@@ -19,6 +19,7 @@ from tapegraph.compiler import reads
 from tapegraph.transforms import tracer
 from tests.conftest import HAS_REAL_GPU
 from tests.support.helpers import assert_close, assert_equal, host, leaf
+from tests.support.models import needs_graphviz
 from tests.support.standin import counting
 
 pytestmark = [pytest.mark.usefixtures("device"), pytest.mark.standin]
@@ -112,6 +113,39 @@ def test_matrix_products(left, right, is_transposed):
     product, gradient = thrice(lambda b: (a @ b, tg.grad(lambda b: np.sum((a @ b) ** 2))(b)), b)
     assert_close(product, host(a) @ host(b), 1e-5)
     assert_close(gradient, tg.grad(lambda b: np.sum((host(a) @ b) ** 2))(host(b)), 1e-5)
+
+
+@pytest.mark.parametrize("form", ["tensors", "raw arrays", "NumPy arrays"])
+def test_springs_between_indexed_points(form, device):
+    ends = np.random.default_rng(0).integers(-30, 30, (2, 200))
+
+    def stretch(points, i, j):
+        return np.sum(np.sqrt(np.sum((points[i] - points[j]) ** 2, 1) + 1) * points[i][:, 0])
+
+    given = {"tensors": list(map(tg.tensor, ends)), "raw arrays": [tg.tensor(x).data for x in ends]}.get(
+        form, ends
+    )
+    points, compiled = raw(30, 3, dtype="float64"), tg.compile(tg.grad(lambda x: stretch(x, *given)))
+    for _ in range(3):
+        assert_close(compiled(points), tg.grad(stretch)(host(points), *ends), 1e-12)
+    if device != "cpu":
+        assert not [each for each in compiled._report().opaque if not each.is_backward]
+
+
+def test_indices_that_change_between_uses_and_calls():
+    @tg.compile
+    def picked(x, i):
+        first = x[i]
+        i += 1
+        return first, x[i], x[i[::-1], i]
+
+    x = tg.arange(16.0).reshape(4, 4)
+    for start in [0, 1], [2, -3], [1, 1], [-1, 2]:
+        i = np.array(start)
+        for got, wanted in zip(picked(x, tg.tensor(i)), [i, i + 1, (i[::-1] + 1, i + 1)], strict=True):
+            assert_equal(got, host(x)[wanted])
+    with pytest.raises(IndexError, match="index 4 is out of range"):
+        picked(x, tg.tensor([0, 3]))[1].numpy()
 
 
 def test_the_steps_of_a_loop_share_their_kernels(device):
@@ -499,6 +533,7 @@ def test_the_summary_lists_kernels_with_their_ops_and_lines():
     assert f"{line}, backward: multiply, tanh" in text and text.endswith(f"{line}, backward: linear")
 
 
+@needs_graphviz
 def test_the_picture_has_a_box_for_each_kernel_and_shows_its_source(tmp_path, device):
     def loss(x, w):
         return tg.exp(tg.linear(tg.tanh(x[1:]) * 2, w)).sum()

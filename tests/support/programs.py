@@ -175,6 +175,7 @@ class Program:
     def _opaque(self, x):
         if not (x.ndim and x.size):
             return x
-        if (kind := self._rng.integers(3)) == 0:
-            return x[self._rng.integers(len(x), size=3)]
+        if (kind := self._rng.integers(5)) > 1:
+            axes = [self._rng.integers(-n, n, self._choose([3, (2, 1), (2, 3)])) for n in x.shape[:2]]
+            return x[self._choose([axes[0], tuple(axes), (*[slice(None)] * (len(axes) - 1), axes[-1])])]
         return tg.softmax(x) if kind == 1 else tg.cumsum(x, 0) / len(x)

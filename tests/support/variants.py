@@ -68,7 +68,11 @@ def move_instances(*rest):
 
 
 _ARGUMENTS = {
-    "bounds.cu": {"check_range": ["long long"], "check_labels": instances(INTEGERS, PLACES)},
+    "bounds.cu": {
+        "check_range": ["long long"],
+        "from_start": INTEGERS,
+        "check_labels": instances(INTEGERS, PLACES),
+    },
     "conv.cu": {
         **{name: instances(WIDE, SLIDING, INDEX) for name in ("unfold", "fold")},
         "turn": [*(f"{t}, {t}, int" for t in FLOATS[:3]), *instances(FLOATS[:2], ["float"], ["int"])],
@@ -156,6 +160,7 @@ _ARGUMENTS = {
         "look_up": instances(FLOATS, INDEX, Turns("21"), INDEX),
         "sort_tiles": INDEX,
         "merge_runs": INDEX,
+        "keys_in_order": INDEX,
         "sum_chunks": instances(FLOATS, Turns("21"), INDEX),
         "add_rows": [
             *alike_or_float(Turns("21"), INDEX),

@@ -10,6 +10,18 @@ __global__ void check_range(const T* indices, long long least, long long length,
     }
 }
 
+// A thread owns one index, and copies it counted from the axis's start. One that is out of range becomes 0.
+template <typename T>
+__global__ void from_start(const T* __restrict__ indices, long long length, long long code,
+                           long long* __restrict__ places, long long* fault, long long size) {
+    for (long long i : tg::each(size)) {
+        const T index = indices[i];
+        const unsigned long long place = index < 0 ? index + length : index;
+        if (place >= length) note(fault, code, index, length);
+        places[i] = place < length ? place : 0;
+    }
+}
+
 // A thread owns one label, and copies it. One that is ignored or out of range becomes -1.
 template <typename T, typename Id>
 __global__ void check_labels(const T* __restrict__ labels, long long count, bool ignores, T ignored,

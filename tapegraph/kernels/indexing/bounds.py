@@ -16,6 +16,7 @@ _MESSAGES = (INDEX, LABEL, SEGMENT)
 
 _SOURCE = Path(__file__).with_suffix(".cu")
 _CHECK_RANGE = launcher.Kernel(_SOURCE, "check_range")
+_FROM_START = launcher.Kernel(_SOURCE, "from_start")
 _CHECK_LABELS = launcher.Kernel(_SOURCE, "check_labels")
 _LIMITS = {dtype: (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)) for dtype in dtypes.INTEGERS}
 _faults: dict[str, Array] = {}
@@ -37,6 +38,17 @@ def check_range(indices: Array, least: int, length: int) -> None:
         _CHECK_RANGE(indices, least, length, code_of(INDEX), out=fault_for(indices), size=indices.size)
     else:
         _check_now(indices, least, length, INDEX)
+
+
+def from_start(indices: Array, length: int) -> Array:
+    """Return an int64 copy without negative indices. It has `check_range`'s check, and is safe to use."""
+    if launcher.launches(indices) and length:
+        outputs = devices.xp_of(indices).ndarray(indices.shape, np.int64), fault_for(indices)
+        return _FROM_START(indices, length, code_of(INDEX), out=outputs)[0]
+    places = as_int64(indices)
+    _check_now(places, -length, length, INDEX)
+    places %= max(length, 1)
+    return places
 
 
 def check_labels(labels: Array, count: int, ignore_index: int, message: str, dtype: DType) -> Array:

@@ -65,6 +65,13 @@ __global__ void merge_runs(const long long* __restrict__ keys, long long run, lo
     }
 }
 
+// A thread owns one key, for uses that a radix sort has put in order.
+template <typename Index>
+__global__ void keys_in_order(const int* __restrict__ ids, const int* __restrict__ order,
+                              long long* __restrict__ keys, Index size) {
+    for (Index i : tg::each(size)) keys[i] = key_of(ids[order[i]], order[i]);
+}
+
 template <typename A, int Width> struct Totals {
     A at[Width] = {};
     template <typename T> __device__ void add(const T* from) {

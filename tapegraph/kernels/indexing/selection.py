@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tapegraph.backend import copying, devices, dtypes, launcher
+from tapegraph.backend import copying, devices, dtypes
 from tapegraph.backend.devices import Array, Shape
 from tapegraph.backend.dtypes import DType
 from tapegraph.backend.elementwise import cast, widen
@@ -17,13 +17,13 @@ from tapegraph.backend.launcher import Kernel
 from tapegraph.backend.plans import Operands, planned
 from tapegraph.backend.regions import Footprint
 from tapegraph.compiler import lazy
+from tapegraph.compiler.trace import Trace
 from tapegraph.kernels.indexing import bounds, embedding
 from tapegraph.kernels.segments import grouping
 
 _BASIC = {int, slice, type(None), type(...)}
 _EXACT = frozenset({int, type(None), type(...)})  # the types whose equal values mean the same in an index
 _MAX_KNOWN = 2**12
-_MAX_FEW_PICKS = 2**17  # for more, a radix sort does far less work than the embedding's merges
 _LARGE_SHARE = 8  # a selection is large if it has one element in this many
 
 _known: dict[tuple[Any, ...], "Selection"] = {}
@@ -52,14 +52,29 @@ def is_large(part: Array, whole: int) -> bool:
     return bool(part.size * _LARGE_SHARE >= whole)
 
 
+class _Picks:
+    """An index array that has been checked, and its sorted keys once a sum has needed them."""
+
+    def __init__(self, places: Array) -> None:
+        self.places, self.keys = places, None
+
+
 class Selection:
     """An index into arrays of one shape, checked once. It keeps its own copy of any index array.
 
     The index is split in two: a basic part that takes a view, and integer arrays that pick from some
-    axes of that view. `distinct` promises that the arrays pick no element twice.
+    axes of that view. `distinct` promises that the arrays pick no element twice. The selections of a
+    `trace` share the work on equal index arrays.
     """
 
-    def __init__(self, index: tuple[Any, ...], shape: Shape, device: str, distinct: bool = False) -> None:
+    def __init__(
+        self,
+        index: tuple[Any, ...],
+        shape: Shape,
+        device: str,
+        distinct: bool = False,
+        trace: Trace | None = None,
+    ) -> None:
         items: list[Any] = [each if type(each) is int else _item(each, device) for each in index]
         arrays = [each for each in items if type(each) not in _BASIC]
         self.items = tuple(
@@ -75,7 +90,8 @@ class Selection:
         self._distinct = distinct or not arrays or all(each.dtype == bool for each in arrays)
         self._basic: list[Any] = []
         self._axes: list[int] = []  # the axes of the view that `_arrays` pick from
-        self._arrays: list[Array] = []
+        self._picks: list[_Picks] = []
+        self._arrays: list[Array] = []  # their places, broadcast together
         picking = []  # the places in `items` that do so
         axis = 0
         for place, item in enumerate(items):
@@ -85,7 +101,7 @@ class Selection:
             elif item is None or isinstance(item, slice):
                 self._basic.append(item)
             elif arrays:  # beside an array, an integer counts as one too
-                self._pick(item, shape[axis : axis + width], device)
+                self._pick(item, shape[axis : axis + width], device, trace)
                 picking.append(place)
             elif -shape[axis] <= item < shape[axis]:
                 self._basic.append(item)
@@ -97,7 +113,8 @@ class Selection:
         self.ndim = len(kept) + len(shape) - axis  # of what it selects
         if arrays:
             try:
-                self._arrays = list(devices.xp_on(device).broadcast_arrays(*self._arrays))
+                if len(self._arrays) > 1:
+                    self._arrays = list(devices.xp_on(device).broadcast_arrays(*self._arrays))
             except ValueError:
                 shapes = [each.shape for each in self._arrays]
                 raise IndexError(
@@ -115,28 +132,39 @@ class Selection:
     def _as_settings(self) -> dict[str, Any]:
         return {"index": self.items}
 
-    def _pick(self, item: Any, lengths: Shape, device: str) -> None:
+    def _pick(self, item: Any, lengths: Shape, device: str, trace: Trace | None) -> None:
         item = np.asarray(item) if isinstance(item, int) else item
         if item.dtype != bool:
-            picks = [bounds.as_int64(item)]
-            bounds.check_range(picks[0], -lengths[0], lengths[0])
-            picks[0] %= max(lengths[0], 1)
+
+            def check() -> _Picks:
+                return _Picks(devices.to_device(bounds.from_start(lazy.concrete(item), lengths[0]), device))
+
+            picks = [
+                check() if trace is None else trace.once((_identity(trace, item), item.shape, lengths), check)
+            ]
         elif item.shape != lengths:
             raise IndexError(f"expected a mask of shape {lengths}, got {item.shape}")
         else:
-            picks = list(item.reshape(lengths or 1).nonzero())
+            picks = [_Picks(devices.to_device(each, device)) for each in item.reshape(lengths or 1).nonzero()]
         for pick in picks:
             self._axes.append(len(self._basic))
             self._basic.append(slice(None) if lengths else None)  # a lone True or False adds an axis
-            self._arrays.append(devices.to_device(pick, device))
+            self._picks.append(pick)
+            self._arrays.append(pick.places)
 
     def gather(self, x: Array, copy: bool = False) -> Array:
         """Return the selected elements. Those of a basic index are a view, unless `copy` or a scalar."""
         if not self._arrays:
             return copying.copy(x[self._index]) if copy or self._is_scalar else x[self._index]
         if type(x) is lazy.LazyArray:
-            return x.namespace.on_real(self.gather, x)
-        return self._to_result(self._view(x)[tuple(self._arrays)])
+            if x.device_name == devices.CPU or not self._arrays[0].size:
+                return x.namespace.on_real(self.gather, x)
+            return self._to_result(self._view(x).gathered(self._arrays))
+        view = self._view(x)
+        if (table := self._as_table(view)) is None:
+            return self._to_result(view[tuple(self._arrays)])
+        rows, _ = embedding.look_up((table, self._flat_rows(view)))
+        return self._to_result(rows.reshape(self._arrays[0].shape + view.shape[len(self._axes) :]))
 
     def set(self, x: Array, values: Array) -> None:
         """Write `values` into `x`. At a repeated index the last value stays."""
@@ -177,13 +205,21 @@ class Selection:
 
     def _add_as_embedding(self, view: Array, values: Array) -> bool:
         """Add by the embedding's few kernels, if the view is a table of rows. Return whether it did."""
-        is_table = view.dtype in dtypes.FLOATS and view.flags.c_contiguous and 0 < view.size < grouping.LIMIT
-        if self._distinct or not (is_table and launcher.launches(view)):
+        if self._distinct or (table := self._as_table(view)) is None:
             return False
-        if self._arrays[0].size > _MAX_FEW_PICKS or Footprint.of(values).overlaps(Footprint.of(view)):
+        if Footprint.of(values).overlaps(Footprint.of(view)):
             return False
-        rows, ids = self._as_rows(values, view), self._flat_rows(view).astype(np.int32)
-        return bool(embedding.add_rows((view.reshape(-1, rows.shape[1]), rows, ids), None, False))
+        picks = self._picks[0] if len(self._picks) == 1 else _Picks(None)
+        if picks.keys is None:
+            picks.keys = embedding.sorted_keys((self._flat_rows(view).astype(np.int32),), len(table))
+        return bool(embedding.add_rows((table, self._as_rows(values, view), picks.keys), None, False, True))
+
+    def _as_table(self, view: Array) -> Array:
+        """Return the view with a row for each place to pick, if the embedding's kernels take it."""
+        if not (devices.is_gpu_array(view) and view.size and view.flags.c_contiguous):
+            return None
+        table = view.reshape(math.prod(view.shape[: len(self._axes)]), -1)
+        return table if embedding.has_kernels(table, self._arrays[0]) else None
 
     def among_zeros(self, values: Array, dtype: DType) -> Array:
         """Return zeros with `values` added, which have the shape that `gather` gives."""
@@ -277,6 +313,13 @@ def _among_zeros(operands: Operands, selection: Selection) -> copying.Maker:
     return copying.assembling(operands, pieces, selection._shape, values)
 
 
+def _identity(trace: Trace, item: Array) -> Any:
+    """Return what is the same for index arrays that surely have the same values."""
+    if isinstance(item, np.ndarray):
+        return item.dtype, item.tobytes()
+    return lazy.adopted(trace, item).read()
+
+
 def _item(item: Any, device: str) -> Any:
     """Convert one entry of an index to None, an ellipsis, a slice, an int, or a bool or integer array."""
     if item is None or item is ... or type(item) is int:
@@ -285,7 +328,11 @@ def _item(item: Any, device: str) -> Any:
         return slice(*[n if n is None else operator.index(n) for n in (item.start, item.stop, item.step)])
     if isinstance(item, np.integer):
         return int(item)
-    if devices.is_gpu_array(item):
+    if type(item) is lazy.LazyArray and not (
+        item.ndim and item.dtype.kind in "iu" and item.device_name != devices.CPU
+    ):
+        item = item.concrete()
+    if devices.is_gpu_array(item) or type(item) is lazy.LazyArray:
         array = item
         if devices.device_of(item) != device:
             raise ValueError(
@@ -310,7 +357,12 @@ def _axes_used(item: Any) -> int:
 
 
 def _move(array: Array, source: Shape, destination: Shape) -> Array:
-    return array if source == destination else devices.xp_of(array).moveaxis(array, source, destination)
+    if source == destination:
+        return array
+    order = [axis for axis in range(array.ndim) if axis not in source]
+    for place, axis in sorted(zip(destination, source, strict=True)):
+        order.insert(place, axis)
+    return array.transpose(order)
 
 
 def _broadcast(values: Array, shape: Shape) -> Array:

@@ -5,8 +5,11 @@ from typing import Any
 
 from tapegraph.backend import devices, dtypes
 from tapegraph.backend.regions import Region
-from tapegraph.engine.create import as_tensor, tensor
+from tapegraph.compiler.lazy import Namespace
+from tapegraph.engine import guards
+from tapegraph.engine.create import as_tensor, from_array, tensor
 from tapegraph.engine.node import FROZEN
+from tapegraph.engine.state import library_on, local
 from tapegraph.engine.tensor import Operand, Tensor
 from tapegraph.kernels.indexing.selection import Selection, is_large, known
 from tapegraph.ops.arrays.parts import Part, change, getitem
@@ -26,9 +29,18 @@ def select(x: Tensor, where: Any) -> Selection:
     items = where if isinstance(where, tuple) else (where,)
     if (selection := known(items, x._array.shape)) is not None:
         return selection
-    items = tuple([each.data if isinstance(each, Tensor) else each for each in items])
+    state = local.state
+    for each in items if state.listeners else ():
+        if isinstance(each, Tensor):
+            guards.before_reading([each], state)
+        elif devices.is_gpu_array(each):
+            from_array(each, False)  # which announces it
+    items = tuple([each._array if isinstance(each, Tensor) else each for each in items])
+    library = library_on(x._device)
     with devices.use(x._device):
-        selection = Selection(items, x._array.shape, x._device)
+        selection = Selection(
+            items, x._array.shape, x._device, trace=library.trace if type(library) is Namespace else None
+        )
     return selection if selection.has_arrays else known(selection.items, x._array.shape) or selection
 
 
