@@ -377,9 +377,11 @@ def send(words: np.ndarray[Any, Any], to: Array) -> None:
     They go as a kernel's parameters. A copy that does not wait would need pinned memory, and an event to
     tell when that is free again.
     """
+    if len(words) <= _MAX_WORDS:
+        _store((Struct.of_bytes(words.tobytes().ljust(8 * _MAX_WORDS, b"\0")), to))
+        return
     for start in range(0, len(words), _MAX_WORDS):
-        part = words[start : start + _MAX_WORDS].tobytes()
-        _store((Struct.of_bytes(part.ljust(8 * _MAX_WORDS, b"\0")), to[start : start + _MAX_WORDS]))
+        send(words[start : start + _MAX_WORDS], to[start : start + _MAX_WORDS])
 
 
 @planned

@@ -67,7 +67,9 @@ class _Demand(NamedTuple):
     """How a junction is read."""
 
     repeats: float  # times that each element would be computed
-    kernels: int
+    readers: list[
+        set[Value]
+    ]  # for each kernel that needs it, the junctions and arrays that this reads anyway
     is_spread: bool  # whether it is broadcast to far more elements
     is_held: bool
 
@@ -129,6 +131,7 @@ def _junctions(pending: list[Value], wanted: Collection[Value]) -> dict[Value, _
     edges = collections.Counter([each for value in pending for each in value.operands])
     held = {value for value in pending if value.users > edges[value]}
     uses: dict[Value, set[Element]] = collections.defaultdict(set)  # by which junction, and where
+    direct: dict[Value, set[Value]] = collections.defaultdict(set)
     demands = {}
     for value in reversed(pending):
         own = uses.pop(value, set())
@@ -138,13 +141,19 @@ def _junctions(pending: list[Value], wanted: Collection[Value]) -> dict[Value, _
             shares = [_computed(root, at) / value.size for root, at in own]
             is_spread, later = max(shares, default=0) >= 2, _LATER_USES * (value in held)
             if later or is_spread or len(own) != 1 or value in wanted or value.function in (REDUCE, BARRIER):
-                kernels = len({root for root, _ in own})
-                demands[value] = _Demand(sum(shares) + later, kernels + later, is_spread, bool(later))
+                readers = [direct[root] for root in dict.fromkeys([root for root, _ in own])]
+                for each in readers:
+                    each.add(value)
+                demands[value] = _Demand(
+                    sum(shares) + later, readers + [set()] * later, is_spread, bool(later)
+                )
                 own = {(value, indices.own(value.domain))}
         for root, at in own:
             for operand, where in value.inputs(at):
                 if operand.operands:
                     uses[operand].add((root, where))
+                else:
+                    direct[root].add(operand)
     return demands
 
 
@@ -197,16 +206,24 @@ def _is_worth_storing(value: Value, cone: set[Element], reads: set[Value], deman
     if demand is None and not is_large:
         return False
     own = value.size * value.dtype.itemsize
-    read = sum([min(each.size, value.size) * each.dtype.itemsize for each in reads])
-    if own >= max(_BROADCAST * read, _MIN_BROADCAST_BYTES) and len(reads) <= _MAX_KERNEL_READS:
+    if (
+        own >= max(_BROADCAST * _bytes(reads, value.size), _MIN_BROADCAST_BYTES)
+        and len(reads) <= _MAX_KERNEL_READS
+    ):
         return len(cone) > _MAX_BROADCAST_CONE or (
             demand is not None and demand.repeats > _MAX_BROADCAST_REPEATS
         )
     if demand is None or is_large:
         return True
     work = sum([_instructions(each, each in reads, value.size) for each, _ in cone])
-    recomputing = (demand.repeats - 1) * value.size * work + (demand.kernels - 1) * read * _BYTE
-    return recomputing > (1 + demand.kernels) * own * _BYTE + _LAUNCH * demand.is_spread
+    extra = sorted([_bytes(reads - each, value.size) for each in demand.readers])[:-1]  # one must read it all
+    recomputing = (demand.repeats - 1) * value.size * work + sum(extra) * _BYTE
+    return recomputing > (1 + len(demand.readers)) * own * _BYTE + _LAUNCH * demand.is_spread
+
+
+def _bytes(arrays: set[Value], size: int) -> int:
+    """Return what a kernel of that size reads of them."""
+    return sum([min(each.size, size) * each.dtype.itemsize for each in arrays])
 
 
 def _instructions(value: Value, is_read: bool, size: int) -> float:

@@ -181,7 +181,14 @@ class Optimizer:
         with storage.writing(weights):
             updates.update(self._rule, weights, gradients, columns, current, count)
         if step is not None:
-            step.guards.append(functools.partial(self._is_in_step, parameters, list(map(dict, states))))
+            before = [
+                (
+                    type(state.get("step")) is Tensor,
+                    [each for each in state.items() if type(each[1]) is not int],
+                )
+                for state in states
+            ]
+            step.guards.append(functools.partial(self._is_in_step, states, before))
             step.guards.append(lambda: all(map(operator.is_, map(self.state.get, parameters), states)))
 
     def _steps_taken(self, p: Tensor) -> Any:
@@ -207,19 +214,18 @@ class Optimizer:
         """What a replay of a step cannot follow."""
         return [(id(group), self._kept(group), *map(id, group["params"])) for group in self.param_groups]
 
-    def _is_in_step(self, parameters: list[Tensor], before: list[dict[str, Any]]) -> bool:
+    def _is_in_step(self, states: list[dict[str, Any]], before: list[Any]) -> bool:
         """Whether they have the state tensors that they had, and one count of steps."""
-        states = [self.state.get(p, {}) for p in parameters]
         count = states[0].get("step")
-        for state, old in zip(states, before, strict=True):
+        for state, (is_on_device, old) in zip(states, before, strict=True):
             if (own := state.get("step")) is not count and (
                 Tensor in (type(own), type(count)) or own != count
             ):
                 return False
-            if (type(own) is Tensor) != (type(old.get("step")) is Tensor):
+            if (type(own) is Tensor) != is_on_device:
                 return False
-            for name, x in old.items():
-                if state.get(name) is not x and type(x) is not int:
+            for name, x in old:
+                if state.get(name) is not x:
                     return False
         return True
 

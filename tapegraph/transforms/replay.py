@@ -13,7 +13,7 @@ import numpy as np
 from tapegraph.backend import copying, devices
 from tapegraph.backend.devices import Array
 from tapegraph.engine import storage
-from tapegraph.engine.tensor import Tensor
+from tapegraph.engine.tensor import Tensor, tensor_on
 from tapegraph.transforms.step_notes import StepNotes
 from tapegraph.utils import source
 
@@ -126,7 +126,7 @@ class Replay:
         self._last_gradients = []
         for leaf, array in self._gradients_out:
             if array is not None:
-                leaf._grad = Tensor(array)
+                leaf._grad = tensor_on(run.device, array)
                 self._last_gradients.append(weakref.ref(leaf._grad))
         for x, kind in self._kinds:
             x._own_node().kind = kind
