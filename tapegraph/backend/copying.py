@@ -377,7 +377,7 @@ def send(words: np.ndarray[Any, Any], to: Array) -> None:
     They go as a kernel's parameters. A copy that does not wait would need pinned memory, and an event to
     tell when that is free again.
     """
-    if len(words) <= _MAX_WORDS:
+    if to.size <= _MAX_WORDS:
         _store((Struct.of_bytes(words.tobytes().ljust(8 * _MAX_WORDS, b"\0")), to))
         return
     for start in range(0, len(words), _MAX_WORDS):

@@ -39,6 +39,7 @@ _COMBINE = {"sum": "add", "max": "maximum", "min": "minimum"}
 _NEUTRAL = {"sum": 0, "max": -math.inf, "min": math.inf}
 _NEUTRAL_OPERAND = {"multiply": 1, "true_divide": 1}
 _NEUTRAL_IN_BACKWARD = _NEUTRAL_OPERAND | {"add": 0, "subtract": 0}
+_MAX_DIVISOR = 1e30  # whose reciprocal float32 still holds well
 _MAX_EXPONENT = 16  # that is done by multiplying
 
 _next_serial = itertools.count().__next__
@@ -249,8 +250,14 @@ class Builder:
 
         That is for gradients and powers. A user's own division is exact, since `floor(6 / 3)` must be 2.
         """
-        is_quick = a.dtype == dtypes.float32 and b.function != CONSTANT
-        return self._make("divide_quickly" if is_quick else "true_divide", (a, b), a.dtype, shape, order)
+        if a.dtype != dtypes.float32:
+            return self._make("true_divide", (a, b), a.dtype, shape, order)
+        if b.function != CONSTANT:
+            return self._make("divide_quickly", (a, b), a.dtype, shape, order)
+        # The compiler would round a quick division by a literal otherwise than one by a parameter.
+        if 1 / _MAX_DIVISOR < abs(b.detail) < _MAX_DIVISOR:
+            return self.apply("multiply", (a, self.constant(1 / b.detail, a.dtype)), a.dtype, shape, order)
+        return self._make("true_divide", (a, b), a.dtype, shape, order)
 
     def _power(self, x: Value, halves: int, shape: Shape, order: Shape) -> Value:
         """Return `x ** (halves / 2)` by squaring, which is far quicker than `pow`."""

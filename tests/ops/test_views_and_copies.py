@@ -8,7 +8,7 @@ import pytest
 import tapegraph as tg
 from tapegraph import nn
 from tapegraph.backend import copying, moves, plans
-from tapegraph.kernels.indexing import selection
+from tapegraph.kernels.indexing import embedding, selection
 from tests.support.helpers import assert_equal, leaf, value_and_gradients
 from tests.support.standin import counting
 
@@ -286,6 +286,20 @@ def test_repeated_picks_add_up_as_in_numpy(dtype, gpu):
         np.add.at(expected, [1, 0, 1], expected[:3].copy())
         np.add.at(x, [1, 0, 1], x[:3])
         assert_equal(x, expected.astype(dtype))
+
+
+@pytest.mark.parametrize("rows", [3, 90, 700, 9000])
+@pytest.mark.parametrize("by_radix", [False, True])
+def test_many_picks_are_gathered_and_added_as_in_numpy(rows, by_radix, gpu, monkeypatch):
+    monkeypatch.setattr(embedding, "_MAX_MERGED", 0 if by_radix else 10**6)
+    monkeypatch.setattr(plans, "_local", plans._Local())
+    rng = np.random.default_rng(rows)
+    index = (rng.random((2, 600)) ** 3 * (rows - 1)).astype("int16") - rows * rng.integers(2, size=600)
+    table, values = (rng.integers(-9, 9, shape).astype("float32") for shape in [(rows, 6), (2, 600, 6)])
+    y, gradient = value_and_gradients(lambda x: x[tg.tensor(index)], table, grad=values)
+    assert_equal(y, table[index])
+    np.add.at(expected := np.zeros_like(table), index, values)
+    assert_equal(gradient, expected)
 
 
 @pytest.mark.parametrize("view", [lambda x: x[1:], lambda x: x[None, 1:][0], lambda x: x.reshape(-1)[1:]])

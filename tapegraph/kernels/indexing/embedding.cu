@@ -22,6 +22,14 @@ __device__ inline int bisect(const long long* keys, int low, int high, long long
     return low;
 }
 
+// Where the uses of the row at `start` end. It looks nearby first, since most rows have few.
+__device__ inline int end_of_row(const long long* keys, int start, int uses) {
+    const long long next = key_of(row_of(keys[start]) + 1, 0);
+    int reach = 1;
+    while (reach < uses - start && keys[start + reach] < next) reach *= 2;
+    return bisect(keys, start + reach / 2 + 1, reach < uses - start ? start + reach : uses, next);
+}
+
 // A thread owns one pack of the result. `ids` is the indices, with -1 for one that is out of range.
 template <typename T, typename I, int Width, typename Index>
 __global__ void look_up(const T* __restrict__ table, const I* __restrict__ indices, const long long* fault,
@@ -103,18 +111,21 @@ __global__ void sum_chunks(const T* __restrict__ gy, const long long* __restrict
 }
 
 // A thread owns one pack of one sorted use. If that is its row's first, it adds them all into the table.
+// With many uses for each row most of those would be idle, so with `by_row` a thread owns a pack of a row.
 template <typename T, typename U, int Width, typename Index>
 __global__ void add_rows(const U* table, const T* __restrict__ gy, const long long* __restrict__ keys,
                          OPTIONAL const tg::Acc<T>* __restrict__ sums, int uses, Divider packs, int padding,
-                         bool averages, Index size) {
+                         bool averages, bool by_row, Index size) {
     const long long length = packs.length * Width;
     for (Index i : tg::each(size)) {
         Index start = i;
         const Index column = packs.take_from(start) * Width;
-        const int row = row_of(keys[start]);
-        if (row < 0 || row == padding || (start > 0 && row_of(keys[start - 1]) == row)) continue;
-        const bool is_alone = start + 1 == uses || row_of(keys[start + 1]) != row;
-        const int stop = is_alone ? start + 1 : bisect(keys, start, uses, key_of(row + 1, 0));
+        const int row = by_row ? start : row_of(keys[start]);
+        if (row < 0 || row == padding) continue;
+        if (by_row) start = bisect(keys, 0, uses, key_of(row, 0));
+        if (by_row ? start == uses || row_of(keys[start]) != row : start > 0 && row_of(keys[start - 1]) == row)
+            continue;
+        const int stop = end_of_row(keys, start, uses);
         const int first_chunk = (start + CHUNK - 1) / CHUNK, end_chunk = sums ? stop / CHUNK : 0;
 
         Totals<double, Width> totals;  // since a row may have millions of terms

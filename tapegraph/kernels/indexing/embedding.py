@@ -83,10 +83,8 @@ def _plan_sorting(operands: Operands, rows: int) -> Callable[[Operands], Array]:
         return lambda given: _KEYS_IN_ORDER(
             given[0], Partition(given[0].reshape(1, -1), rows).order, shape=uses
         )
-    passes, keys = (
-        [_SORT_TILES.plan([ids], shape=uses, block=_SORTING_BLOCK)],
-        devices.xp_of(ids).empty(uses, dtypes.int64),
-    )
+    keys = devices.xp_of(ids).empty(uses, dtypes.int64)
+    passes = [_SORT_TILES.plan([ids], shape=uses, block=_SORTING_BLOCK)]
     while (run := _TILE * _FAN ** (len(passes) - 1)) < uses:
         passes.append(_MERGE_RUNS.plan([keys], (keys, run), shape=uses, block=_SORTING_BLOCK))
 
@@ -115,8 +113,10 @@ def _plan_adding(padding: int, averages: bool, operands: Operands) -> Work:
             (gy, keys), (gy, keys, packs), shape=sums.shape, size=size, template=template
         )
     given = table, gy, keys, sums
-    args = (*given, uses, packs, padding, averages)
-    add = _ADD_ROWS.plan(given, args, shape=(), size=uses * length // width, template=template)
+    by_row = uses >= 2 * len(table)
+    args = (*given, uses, packs, padding, averages, by_row)
+    size = (len(table) if by_row else uses) * length // width
+    add = _ADD_ROWS.plan(given, args, shape=(), size=size, template=template)
 
     def sort_and_add(given: Operands) -> Sequence[Array]:
         table, gy, keys = given
