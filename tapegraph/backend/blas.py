@@ -120,7 +120,7 @@ def plan_direct(
     )
     gemm, taken = (cublas.gemm_ex, 2) if count == 1 else (cublas.gemm_strided_batched_ex, None)
     first, second, last = of_b[:taken], (*of_a[:taken], zero), (*of_y[:taken], compute, _ANY_ALGORITHM)
-    # 16-bit floats must not keep partial sums in 16 bits. For others that mode only rules out fast kernels.
+    # 16-bit floats must not keep partial sums in 16 bits.
     mode = int(cublas.Math.DISALLOW_REDUCED_PRECISION_REDUCTION) if a.dtype in dtypes.HALVES else 0
 
     def multiply(given: Operands, out: Array | None = None) -> Array:

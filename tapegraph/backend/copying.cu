@@ -54,12 +54,10 @@ __global__ void __launch_bounds__(Block)
     }
 }
 
-constexpr int MAX_WORDS = 256;
-struct Words {
-    unsigned long long at[MAX_WORDS];
-};
-
-// Stores numbers from the host, which travel as the launch's own parameters.
-template <typename T> __global__ void store_words(Words words, T* to, int size) {
-    for (int i : tg::each(size)) to[i] = words.at[i];
+// Sets the flag if a copy is not the same as its original.
+template <typename T, typename Index>
+__global__ void find_difference(const T* a, const T* b, int* differs, Index size) {
+    for (Index i : tg::each(size)) {
+        if (a[i] != b[i]) *differs = 1;
+    }
 }

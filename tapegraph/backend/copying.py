@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tapegraph.backend import devices, driver, dtypes, moves
-from tapegraph.backend.binding import Binding, Struct
+from tapegraph.backend.binding import Struct
 from tapegraph.backend.common import DIVIDER, divider, pack_width
 from tapegraph.backend.devices import Array, Shape, VirtualArray
 from tapegraph.backend.elementwise import cast, parts
@@ -30,7 +30,6 @@ _LARGE = 2**16  # elements; from here on, it pays to transpose by tiles in a pas
 _CPU_TILE = 64
 _ON_HOST = frozenset({np.ndarray})
 _MAX_FUSED_MEMBERS = 8  # of a join of lazy arrays, since a fused kernel reads every member for each element
-_MAX_WORDS = 256  # in one launch of `store_words`
 
 
 class Piece(NamedTuple):
@@ -371,25 +370,21 @@ def _copy_on_host(array: Array) -> Array:
     return result.reshape(array.shape)
 
 
-def send(words: np.ndarray[Any, Any], to: Array) -> None:
-    """Copy a few 64-bit words to a GPU, on the current stream. The caller may change them at once.
-
-    They go as a kernel's parameters. A copy that does not wait would need pinned memory, and an event to
-    tell when that is free again.
-    """
-    if to.size <= _MAX_WORDS:
-        _store((Struct.of_bytes(words.tobytes().ljust(8 * _MAX_WORDS, b"\0")), to))
-        return
-    for start in range(0, len(words), _MAX_WORDS):
-        send(words[start : start + _MAX_WORDS], to[start : start + _MAX_WORDS])
+def has_same_bytes(a: Array, b: Array) -> bool:
+    """Compare two arrays of one shape and dtype. It waits for a GPU."""
+    a, b = (packed(each).reshape(-1).view(f"u{min(each.itemsize, 8)}") for each in (a, b))
+    if type(a) is np.ndarray:
+        return np.array_equal(a, b)
+    differs = devices.xp_of(a).zeros(1, np.int32)
+    _compare((a, b, differs))  # CuPy's own comparison takes seconds to compile
+    return not differs.item()
 
 
 @planned
-def _store(operands: Operands) -> driver.Launch:
-    bound = Binding(_STORE.signature, _STORE.name, operands[:1], operands[1:], None, None, _MAX_WORDS, {})
-    return _STORE.plan_bound(bound, operands, operands)
+def _compare(operands: Operands) -> driver.Launch:
+    return _COMPARE.plan(operands, size=operands[0].size, outs=1)
 
 
 _SOURCE = driver.read(Path(__file__).with_suffix(".cu"))
-_STORE = driver.Function(_SOURCE, "store_words")
+_COMPARE = driver.Function(_SOURCE, "find_difference")
 _TRANSPOSE = driver.Function(_SOURCE, "transpose")

@@ -20,16 +20,13 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
-from tapegraph.backend import copying, devices, recording
+from tapegraph.backend import copying, recording
 from tapegraph.backend.devices import Array, owner_of
 from tapegraph.backend.regions import Footprint
 from tapegraph.compiler.values import Value
 
-_MAX_GAPS = (
-    4  # a copy keeps a view's strides, and so its kernels, if it then takes at most this much more room
-)
+# A copy keeps a view's strides, and so its kernels, if it then takes at most this many times the room.
+_MAX_GAPS = 4
 
 
 class Copies(enum.IntEnum):
@@ -122,8 +119,7 @@ class Reads:
         if self._step:
             is_same = not is_exposed or read.foreign_count == self._count_foreign_work()
         else:
-            now, then = (copying.packed(each).reshape(-1).view(np.uint8) for each in (read.array, read.copy))
-            is_same = bool(devices.xp_of(now).array_equal(now, then))
+            is_same = copying.has_same_bytes(read.array, read.copy)
         if not is_same:
             self.copies = max(self.copies, Copies.EXPOSED if is_exposed else Copies.ALL)
         return is_same

@@ -181,14 +181,9 @@ class Optimizer:
         with storage.writing(weights):
             updates.update(self._rule, weights, gradients, columns, current, count)
         if step is not None:
-            before = [
-                (
-                    type(state.get("step")) is Tensor,
-                    [each for each in state.items() if type(each[1]) is not int],
-                )
-                for state in states
-            ]
-            step.guards.append(functools.partial(self._is_in_step, states, before))
+            before = [(each, name, x) for each in states for name, x in each.items() if type(x) is not int]
+            is_on_device = type(states[0].get("step")) is Tensor
+            step.guards.append(functools.partial(self._is_in_step, states, is_on_device, before))
             step.guards.append(lambda: all(map(operator.is_, map(self.state.get, parameters), states)))
 
     def _steps_taken(self, p: Tensor) -> Any:
@@ -214,19 +209,19 @@ class Optimizer:
         """What a replay of a step cannot follow."""
         return [(id(group), self._kept(group), *map(id, group["params"])) for group in self.param_groups]
 
-    def _is_in_step(self, states: list[dict[str, Any]], before: list[Any]) -> bool:
+    def _is_in_step(self, states: list[dict[str, Any]], is_on_device: bool, before: list[Any]) -> bool:
         """Whether they have the state tensors that they had, and one count of steps."""
         count = states[0].get("step")
-        for state, (is_on_device, old) in zip(states, before, strict=True):
+        if (type(count) is Tensor) != is_on_device:
+            return False
+        for state in states:
             if (own := state.get("step")) is not count and (
-                Tensor in (type(own), type(count)) or own != count
+                is_on_device or type(own) is Tensor or own != count
             ):
                 return False
-            if (type(own) is Tensor) != is_on_device:
+        for state, name, x in before:  # noqa: SIM110
+            if state.get(name) is not x:
                 return False
-            for name, x in old:
-                if state.get(name) is not x:
-                    return False
         return True
 
     def state_dict(self) -> dict[str, Any]:

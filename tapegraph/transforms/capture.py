@@ -82,28 +82,30 @@ class StepCache:
     def __call__(self, call: "Call") -> Any:
         if call.device == CPU:
             return self._run(call)
-        with self._lock:  # a recording has one set of buffers
-            results = self._run(call)
+        with self._lock, devices.use(call.device):  # a recording has one set of buffers
+            if (last := self._recordings) and last[0][0] == call.key and last[0][1].is_valid():
+                results = last[0][1].replay(call)  # the usual case, with no search
+            else:
+                results = self._run(call)
         call.write_back()
         return results
 
     def _run(self, call: "Call") -> Any:
         recordings, warm_ups = self._recordings, self._warm_ups
-        with devices.use(call.device):
-            found = _find_and_promote(recordings, call.key, lambda each: each.is_valid())
-            if found is None and (notes := _find_and_promote(warm_ups, call.key, StepNotes.guards_hold)):
-                del recordings[_MAX_REPLAYS - 1 :]
-                del warm_ups[0]  # `_find_and_promote` has put it first
-                found = self._record(call, notes)
-                recordings.insert(0, (call.key, found))
-            if found is not None:
-                return found.replay(call)
-            notes, results = self._warm_up(call)
-            if _is_replayable(notes, call.inputs):
-                notes.drop_old_gradients()
-                notes.run.used.clear()
-                warm_ups[:] = [(call.key, notes), *warm_ups[: _MAX_WARM_UPS - 1]]
-            return results
+        found = _find_and_promote(recordings, call.key, lambda each: each.is_valid())
+        if found is None and (notes := _find_and_promote(warm_ups, call.key, StepNotes.guards_hold)):
+            del recordings[_MAX_REPLAYS - 1 :]
+            del warm_ups[0]  # `_find_and_promote` has put it first
+            found = self._record(call, notes)
+            recordings.insert(0, (call.key, found))
+        if found is not None:
+            return found.replay(call)
+        notes, results = self._warm_up(call)
+        if _is_replayable(notes, call.inputs):
+            notes.settle()
+            notes.run.used.clear()
+            warm_ups[:] = [(call.key, notes), *warm_ups[: _MAX_WARM_UPS - 1]]
+        return results
 
 
 class Call:
@@ -121,7 +123,7 @@ class Call:
             self.device = devices.get_default_device()
         else:
             self.device = first._device if isinstance(first, Tensor) else devices.device_of(first)
-        is_usual = {Tensor, devices.gpu_array}.issuperset(map(type, given))
+        is_usual = not given or {Tensor, devices.gpu_array}.issuperset(map(type, given))
         if not is_usual and self.device != CPU and any(map(_is_foreign, given)):  # no replay could follow it
             self._arguments = args, kwargs = map_leaves(
                 lambda x: asarray(x).data if _is_foreign(x) else x, self._arguments

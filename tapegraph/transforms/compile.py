@@ -11,6 +11,7 @@ runtime scalars.
 import functools
 import gc
 import inspect
+import itertools
 import os
 import sys
 import types
@@ -258,7 +259,8 @@ def _record(call: Call, warm_up: StepNotes) -> Recorded:
     is_unsafe = (lambda _: True) if run.copies == Copies.ALL else graph.writes
 
     def replay(call: Call) -> Any:
-        given, arrays = _arguments(call, is_unsafe), [xp.ndarray(*each) for each in run.outputs]
+        given = _arguments(call, is_unsafe) if call.inputs else []
+        arrays = list(itertools.starmap(xp.ndarray, run.outputs))
         run.addresses = list(map(address, given + arrays))
         graph([])
         return run.results(call, arrays)

@@ -1,8 +1,6 @@
 """One step as a CUDA graph: recording it, and giving each replay the effect of a plain call."""
 
 import contextlib
-import itertools
-import operator
 import traceback
 import weakref
 from collections.abc import Callable
@@ -10,14 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from tapegraph.backend import copying, devices
+from tapegraph.backend import copying, devices, sending
 from tapegraph.backend.devices import Array
 from tapegraph.engine import storage
 from tapegraph.engine.tensor import Tensor, tensor_on
 from tapegraph.transforms.step_notes import StepNotes
 from tapegraph.utils import source
-
-_NONES = itertools.repeat(None)
 
 
 class Replay:
@@ -58,7 +54,6 @@ class Replay:
                 leaf._grad = first
             for module, mode in notes.modes.values():
                 module.training = mode
-        notes.drop_old_gradients()
         written = notes.run.kept["written"] = _alive(notes.written)
         self._written = set(map(id, written))
         self._storages = list(map(storage.storage_of, written))
@@ -67,7 +62,9 @@ class Replay:
         ]
         # If an older tensor dies, such as a module's buffer, it has been replaced, and the graph is stale.
         own = {id(array) for _, array in self._gradients_in}
-        self._older_tensors = [x for x, array, _ in notes.tensors.values() if id(array()) not in own]
+        notes.settle(must_live=lambda array: id(array) not in own)
+        self.is_valid = notes.guards_hold  # whether a replay would still do what a plain call does
+        self._send = sending.sender(notes.run.host_scalars, notes.run.device_scalars) if words else None
         self._sent = b""  # the runtime scalars that the device has
         self._last_gradients: list[weakref.ref[Tensor]] = []  # the gradients that the last replay left
         notes.run.kept["used"], notes.run.used = _alive(notes.run.used), []
@@ -94,18 +91,12 @@ class Replay:
         """Return whether the step writes into the memory in which that array lies."""
         return id(devices.owner_of(array)) in self._written
 
-    def is_valid(self) -> bool:
-        """Return whether a replay would still do what a plain call does."""
-        return self._notes.guards_hold() and all(
-            map(operator.is_not, map(operator.call, self._older_tensors), _NONES)
-        )
-
     def __call__(self, inputs: list[Tensor]) -> Any:
         """Replay the step. Its results are in the graph's memory, until the next replay."""
         run = self._notes.run
-        for own, x in zip(self._inputs, inputs, strict=True):
+        for own, x in zip(self._inputs, inputs, strict=True) if inputs else ():
             _copy_into(x._array, own._array)
-        gradients_in = [
+        gradients_in = self._gradients_in and [
             (leaf._grad._array, array) for leaf, array in self._gradients_in if leaf._grad is not None
         ]
         for leaf, _ in self._gradients_out:
@@ -115,19 +106,19 @@ class Replay:
                 gradient._array = gradient._array.copy()
         for given, array in gradients_in:
             _copy_into(given, array)
-        if run.fills:
+        if self._send:
             for words, fill in run.fills:
                 words[:] = fill()
             if (words := run.host_scalars.tobytes()) != self._sent:  # often an address repeats
-                copying.send(run.host_scalars, run.device_scalars)
+                self._send()
                 self._sent = words
         self._graph.launch()
 
-        self._last_gradients = []
+        self._last_gradients = left = []
         for leaf, array in self._gradients_out:
             if array is not None:
-                leaf._grad = tensor_on(run.device, array)
-                self._last_gradients.append(weakref.ref(leaf._grad))
+                leaf._grad = gradient = tensor_on(run.device, array)
+                left.append(weakref.ref(gradient))
         for x, kind in self._kinds:
             x._own_node().kind = kind
         for module, mode in self._modes:

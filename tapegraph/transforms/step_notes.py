@@ -1,6 +1,8 @@
 """`StepNotes`: what one run of a captured step depended on and changed."""
 
+import operator
 import weakref
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tapegraph.backend import devices, recording
@@ -40,7 +42,7 @@ class StepNotes(Listener):
         self.tensors: dict[int, OlderTensor] = {}  # by key
         self.modes: dict[int, tuple[Any, bool]] = {}  # by id: a module, and whether it began in training
         self.gradients: dict[int, FirstGradient] = {}  # by the leaf's id
-        self.first_gradients: list[tuple[Tensor, Tensor | None]] = []  # until `drop_old_gradients`
+        self.first_gradients: list[tuple[Tensor, Tensor | None]] = []  # until `settle`
         self.copies = Copies.NOTHING  # for `compile`: what its recording must copy as it reads
         self.written: list[weakref.ref[Array]] = []
 
@@ -50,22 +52,28 @@ class StepNotes(Listener):
         with recording.activate(self.run), listening(self):
             yield
 
-    def drop_old_gradients(self) -> None:
-        """Let go of the old gradients. A guard needs to know only whether each was there."""
-        self.first_gradients.clear()
+    def settle(self, must_live: Callable[[Array | None], bool] = lambda _: False) -> None:
+        """Make the guards, once the run is over. They fail if a tensor dies whose array `must_live`."""
+        self.first_gradients.clear()  # a guard needs to know only whether each was there
+        # Every replay goes through these, and plain tuples unpack twice as fast as named ones.
+        self._tensor_guards = [(*each, must_live(each.array())) for each in self.tensors.values()]
+        self._gradient_guards = [each[:2] for each in self.gradients.values() if each.is_read]
 
     def guards_hold(self) -> bool:
         """Return whether all that the run depended on is as it was then."""
-        for tensor, array, kind in self.tensors.values():
-            if (x := tensor()) is not None and (
-                x._array is not array() or (x._node.kind if x._node else CONSTANT) != kind
-            ):
+        for tensor, array, kind, must_live in self._tensor_guards:
+            if (x := tensor()) is None:
+                if must_live:
+                    return False
+            elif x._array is not array() or (CONSTANT if x._node is None else x._node.kind) != kind:
                 return False
-        for leaf, was_there, is_read in self.gradients.values():
-            if is_read and (leaf._grad is not None) != was_there:
+        for leaf, was_there in self._gradient_guards:
+            if (leaf._grad is not None) != was_there:
                 return False
-        modes_hold = all(module.training == mode for module, mode in self.modes.values())
-        return modes_hold and all(guard() for guard in self.run.guards)
+        for module, mode in self.modes.values():
+            if module.training != mode:
+                return False
+        return all(map(operator.call, self.run.guards))
 
     def on_use(self, x: Tensor) -> None:
         if x._device != CPU and x._device not in devices.virtual_devices:

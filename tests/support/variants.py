@@ -88,9 +88,12 @@ _ARGUMENTS = {
     },
     "casts.cu": {"round_together": FLOATS[:2]},
     "copying.cu": {
-        "store_words": ["unsigned long long"],
+        "find_difference": instances(
+            [f"unsigned {each}" for each in ("char", "short", "int", "long long")], INDEX
+        ),
         "transpose": instances(COPIED, Turns("21"), Turns("238"), Turns(["64, 256"]), INDEX),
     },
+    "sending.cu": {"store_words": ["unsigned long long"]},
     "fractional.cu": {"tabulate": INDEX},
     "grouping.cu": {name: instances(IDS, INDEX) for name in ("count_digits", "place_digits", "find_starts")},
     "selection.cu": {"total_repeats": instances([*WIDE, *COMPLEXES, "bool", *INTEGERS], INDEX)},

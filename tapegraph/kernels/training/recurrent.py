@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tapegraph.backend import blas, copying, launcher, repeats
+from tapegraph.backend import blas, launcher, repeats, sending
 from tapegraph.backend.common import power_of_two
 from tapegraph.backend.devices import Array, xp_of
 from tapegraph.backend.launcher import Kernel
@@ -117,7 +117,7 @@ def _launch(
         count, rows, parts = _next_run(edges, terms, sums)
         elements = rows * (terms + parts * sums) + _ALIGNMENT
         scratch = repeats.scratch(weight, _TABLE_WORDS + -(-elements * weight.itemsize // 8))
-        copying.send(np.array([batch, *addresses, *edges[: count + 1]], np.uint64), scratch)
+        sending.send(np.array([batch, *addresses, *edges[: count + 1]], np.uint64), scratch)
         repeats.run(_launch_run, (scratch, weight), kind, is_back, count, rows, parts, tf32)
         edges, addresses[:2] = edges[count:], addresses[2:4]  # the next run begins with this one's state
 
