@@ -9,7 +9,7 @@ import time
 
 import tapegraph as tg
 from benchmarks import gradients, training
-from benchmarks.harness import COMPILED, OURS
+from benchmarks.harness import COMPILED, OURS, Unavailable
 
 _CACHES = "CUPY_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH"
 _ROWS = {row.workload().name: row for row in (*gradients.ROWS, *training.ROWS)}
@@ -37,7 +37,11 @@ def main() -> None:
         parser.error(f"no row called {unknown.pop()!r}")
     for name in arguments.rows or _ROWS:
         if arguments.only:
-            print(f"{name:<10}{arguments.only:<21}{_seconds(name, arguments.only):>7.1f} s", flush=True)
+            try:
+                figure = f"{_seconds(name, arguments.only):>7.1f} s"
+            except Unavailable as reason:
+                figure = f"skipped: {reason}"
+            print(f"{name:<10}{arguments.only:<21}{figure}", flush=True)
             continue
         for contender in f"{OURS}, compiled", COMPILED:  # each in a process of its own
             with tempfile.TemporaryDirectory() as folder:
