@@ -349,3 +349,13 @@ def test_a_module_costs_one_call_besides_its_forward(standin):
     with counting() as counts:
         model(x)
     assert counts.calls.total() <= 2 * 6 + 1
+
+
+@pytest.mark.parametrize("dtype", ["bool", "float16", "float32", "float64", "complex128"])
+def test_copies_are_compared_by_their_bytes(dtype, device):
+    values = np.zeros((3, 700), dtype)
+    values[0, 0] = np.nan  # which is the same as itself here
+    changed = values.copy()
+    changed[-1, -1] = True if dtype == "bool" else -0.0
+    a, same, other = (tg.tensor(each, device=device).data.T for each in (values, values, changed))
+    assert copying.has_same_bytes(a, same) and not copying.has_same_bytes(a, other)
