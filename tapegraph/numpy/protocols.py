@@ -1,7 +1,8 @@
 """What `__array_ufunc__` and `__array_function__` do.
 
 A call goes to an op if we have one that honours all its arguments. If not, NumPy gets the values, unless
-one of them is tracked. Then `keywords.py` may know how to do without the keyword that the op lacks.
+one of them is tracked. Then `keywords.py` may know how to do without the keyword that the op lacks, or
+`tracked_only.py` may have the function.
 """
 
 import functools
@@ -16,7 +17,7 @@ from tapegraph.backend import devices
 from tapegraph.engine.create import tensor
 from tapegraph.engine.state import is_tracked
 from tapegraph.engine.tensor import Tensor
-from tapegraph.numpy import keywords, table, writing
+from tapegraph.numpy import keywords, table, tracked_only, writing
 from tapegraph.ops.arrays.indexing import zero_d_arrays
 from tapegraph.ops.arrays.joining import stack_nested
 from tapegraph.utils.trees import leaves_of, map_leaves
@@ -204,6 +205,8 @@ def _with_keyword(name: str, function: Any, args: list[Any], options: dict[str, 
 
 def _on_values(function: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     if _any_tracked(args, kwargs):
+        if name in tracked_only.BY_NAME:
+            return tracked_only.BY_NAME[name](*args, **kwargs)
         cure = table.INSTEAD.get(name, _OWN_LIMIT)
         raise TypeError(
             f"{name} is not differentiated, and would drop the gradient of a tracked tensor. {cure}"

@@ -71,9 +71,6 @@ _ACCUMULATIONS = {"add": "cumsum", "multiply": "cumprod"}
 
 INSTEAD = {
     "np.add.at": "Make the array to add into with np.zeros_like(x) or like=x, or use np.bincount",
-    "np.linalg.eig": "For a symmetric or Hermitian matrix, use np.linalg.eigh",
-    "np.linalg.eigvals": "For a symmetric or Hermitian matrix, use np.linalg.eigvalsh",
-    "np.linalg.lstsq": "Use np.linalg.pinv(a) @ b",
     "np.copyto": "Only a tensor can take the values. For np.full_like, give it a tensor, not a raw array",
     "erf": "Use tg.erf",
     "expit": "Use tg.sigmoid",

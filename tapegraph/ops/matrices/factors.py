@@ -4,6 +4,8 @@ import functools
 import operator
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tapegraph.backend import dtypes
 from tapegraph.backend import linalg as kernels
 from tapegraph.engine.create import as_tensor
@@ -26,9 +28,15 @@ from tapegraph.ops.operands import rounded_as
 from tapegraph.utils.errors import named
 
 _ARBITRARY_TOLERANCE = 1e-3
+_MAX_CONDITION = 1e10  # of eigenvectors. Their gradient's error is about this times float64's rounding.
 
 
 class Eigh(NamedTuple):
+    eigenvalues: Tensor
+    eigenvectors: Tensor
+
+
+class Eig(NamedTuple):
     eigenvalues: Tensor
     eigenvectors: Tensor
 
@@ -152,6 +160,42 @@ def _eigh(a: Tensor, _triangle: str) -> tuple[tuple[Tensor, Tensor], Backward]:
     return (w, v), backward
 
 
+def eig(a: Tensor) -> Eig:
+    """`np.linalg.eig`, which like NumPy works in double precision. A GPU's matrices go to the host."""
+    square = matrices(a)
+    found = _eig(square.astype(dtypes.promote(square.dtype, dtypes.float64), copy=False))
+    dtype = dtypes.promote(square.dtype, dtypes.complex64) if is_complex(found[0]) else square.dtype
+    return Eig(*(each.astype(dtype, copy=False) for each in found))
+
+
+@op(higher_order=True)
+def _eig(a: Tensor) -> tuple[tuple[Tensor, Tensor], Backward]:
+    values, vectors = np.linalg.eig(a.numpy())
+    w, v = (as_tensor(np.ascontiguousarray(each), a.device) for each in (values, vectors))
+    is_complex_matrix = is_complex(a)
+
+    def backward(gw: Tensor | None, gv: Tensor | None) -> Tensor:
+        middle = as_diagonal(zeros_like(w) if gw is None else gw)
+        if not v.size:
+            return middle if is_complex_matrix else middle.real
+        if (np.linalg.cond(vectors) > _MAX_CONDITION).any():
+            raise RuntimeError("the eigenvectors are dependent, or nearly so, and give no derivative")
+        if gv is not None:
+            is_unused = _is_unused(gw, gv)
+            if is_complex(v):  # LAPACK turns each vector until its largest element is real
+                largest = np.argmax(abs(vectors.real) * (vectors.imag == 0), -2, keepdims=True)
+                is_real = as_tensor(np.arange(v.shape[-1])[:, None] == largest, v.device)
+                turn = (v.conj() * gv).imag.sum(-2) / keep(v.real, is_real).sum(-2)
+                gv = gv - 1j * where(is_real, turn[..., None, :], 0)
+            pulls = adjoint(v) @ gv
+            pulls = pulls - adjoint(v) @ v * _diagonals(pulls).real[..., None, :]  # the lengths stay 1
+            middle = middle + _over_gaps(pulls, conjugated(w), is_unused)
+        ga = solve(adjoint(v), middle @ adjoint(v))
+        return ga if is_complex_matrix else ga.real
+
+    return (w, v), backward
+
+
 @named
 def svd(a: Operand, full_matrices: bool = True, compute_uv: bool = True) -> Any:
     """The singular value decomposition (U, S, Vh), with S falling, or only S without `compute_uv`.
@@ -259,10 +303,15 @@ def _pinv(a: Tensor, rcond: float) -> Result:
 
     def backward(gy: Tensor) -> Tensor:
         back = adjoint(y)
-        left, right = adjoint(gy) @ y @ back, back @ (y @ adjoint(gy))
-        return left - a @ (y @ left) + right - right @ y @ a - back @ gy @ back
+        left, right = _thin(adjoint(gy), y, back), _thin(back, y, adjoint(gy))
+        return left - _thin(a, y, left) + right - _thin(right, y, a) - _thin(back, gy, back)
 
     return y, backward
+
+
+def _thin(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
+    """`a @ b @ c` for shapes (m, n), (n, m) and (m, n), by way of the smaller square."""
+    return a @ (b @ c) if a.shape[-2] > a.shape[-1] else a @ b @ c
 
 
 @named

@@ -1,0 +1,117 @@
+"""The functions that we answer only for a tracked tensor, beside NumPy's values and finite differences."""
+
+import numpy as np
+import pytest
+
+import tapegraph as tg
+from tapegraph.numpy import tracked_only
+from tapegraph.utils.trees import leaves_of
+from tests.support.helpers import assert_close, host, leaf
+
+RNG = np.random.default_rng(0)
+LINE, TALL, SQUARES = RNG.normal(size=9), RNG.normal(size=(9, 3)), RNG.normal(size=(2, 4, 4))
+COMPLEX = SQUARES[0] + 1j * SQUARES[1]
+STARTS = [0, 4, 1, 5, 5, 2, 7]
+
+CASES = {
+    "linalg.eig": (np.linalg.eig, SQUARES),
+    "linalg.eig-real": (np.linalg.eig, np.diag([1.0, 3.0, 5.0]) + TALL[:3] / 9),
+    "linalg.eig-complex": (np.linalg.eig, COMPLEX),
+    "linalg.eigvals": (np.linalg.eigvals, SQUARES),
+    "linalg.lstsq": (lambda a: np.linalg.lstsq(a, LINE), TALL),
+    "linalg.lstsq-right": (lambda b: np.linalg.lstsq(TALL[::-1, :2] ** 2, b, rcond=-1), TALL),
+    "linalg.lstsq-wide": (lambda a: np.linalg.lstsq(a.T, [a[1, 1], a[2, 0], a[0, 0]]), TALL),
+    "linalg.lstsq-rank": (lambda a: np.linalg.lstsq(a[:, [0, 1, 0]], LINE)[:3], TALL),
+    "linalg.lstsq-cut": (lambda a: np.linalg.lstsq(a * [1, 1, 0.01], LINE, 0.1), TALL),
+    "linalg.lstsq-complex": (lambda a: np.linalg.lstsq(a[:, :2], a[:, 2:]), COMPLEX),
+    "polyfit": (lambda a: np.polyfit(a[:, 0], a[:, 1], 2, w=a[:, 2], cov=True), TALL),
+    "polyfit-full": (lambda y: np.polyfit(range(9), y, 3, full=True), TALL),
+    "polyfit-unscaled": (lambda x: np.polyfit(x, TALL, 1, cov="unscaled"), LINE),
+    "vander": (np.vander, np.array([0.0, 1.5, -2.0])),
+    "vander-rising": (lambda x: [np.vander(x, n, True) for n in (0, 1, 4)], LINE),
+    "logspace": (lambda x: np.logspace(x[0], 2, 5), LINE),
+    "logspace-axis": (lambda x: np.logspace(x[:3], 1, 4, False, x[3:5, None] ** 2 + 1, axis=1), LINE),
+    "logspace-base": (lambda x: np.logspace(0, 1, 3, base=x[0] ** 2), LINE),
+    "piecewise": (lambda x: np.piecewise(x, [x > 0, x > 1], [np.sqrt, 2.0, np.sin]), LINE),
+    "piecewise-one": (lambda x: np.piecewise(x, x > 0, [lambda v, k: k * v**2], x[0]), LINE),
+    "piecewise-rows": (lambda x: np.piecewise(x, [x[:, 0] > 0], [np.sin, np.exp]), TALL),
+    "piecewise-0d": (lambda x: np.piecewise(x[0], [x[0] > 9, x[0] < 9], [np.sin, np.exp]), LINE),
+    "histogram": (lambda w: np.histogram(LINE, 3, (-0.6, 1), weights=w), LINE[::-1].copy()),
+    "histogram-density": (lambda a: np.histogram(a, 4, weights=a**2, density=True), TALL),
+    "histogram-bins": (lambda x: np.histogram(LINE, np.sort(x[:4]) + 0.01, None, True, x**2), LINE),
+    **{
+        f"{name}.reduceat": (lambda x, name=name: getattr(np, name).reduceat(x, STARTS), TALL)
+        for name in ("add", "multiply", "maximum", "minimum", "logaddexp")
+    },
+    "add.reduceat-axis": (lambda x: [np.add.reduceat(x, at, axis=-1) for at in ([2, 0], [])], TALL),
+}
+
+
+def test_each_has_a_case():
+    assert {"np." + name.partition("-")[0] for name in CASES} == set(tracked_only.BY_NAME)
+
+
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("is_single", [False, True])
+def test_values_are_numpys(name, is_single, device):
+    f, x = CASES[name]
+    x = x.astype("F" if x.dtype.kind == "c" else "f") if is_single else x
+    with tg.Graph():
+        got = f(tg.tensor(x, x.dtype, requires_grad=True))
+    for ours, theirs in zip(leaves_of(got), leaves_of(f(x)), strict=True):
+        assert np.shape(ours) == np.shape(theirs)
+        assert np.result_type(ours) == np.result_type(theirs)
+        assert np.allclose(host(ours), theirs, 1e-5 if is_single else 1e-10, 1e-6 if is_single else 1e-12)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_two_derivatives_are_those_of_finite_differences(name, device):
+    f, x = CASES[name]
+    direction = np.cos(np.arange(x.size)).reshape(x.shape) * (1 + 2j if x.dtype.kind == "c" else 1)
+
+    def loss(x):
+        parts = [
+            y * (1 - 0.5j) * np.sin(1 + np.arange(np.size(y))).reshape(np.shape(y)) for y in leaves_of(f(x))
+        ]
+        return sum(np.sum(np.sin(np.real(y))) for y in parts)
+
+    def slope(x):
+        return np.sum(np.real(np.conj(tg.grad(loss)(x)) * direction))
+
+    for g in loss, slope:
+        expected = (g(x + 1e-7 * direction) - g(x - 1e-7 * direction)) / 2e-7
+        got = host(tg.grad(g)(tg.tensor(x, x.dtype)))
+        assert_close(np.sum(np.real(np.conj(got) * direction)), expected, 1e-5)
+
+
+def test_untracked_tensors_give_numpys_arrays(device):
+    assert all(type(y) is np.ndarray for y in np.linalg.eig(tg.tensor(SQUARES)))
+
+
+def test_a_fit_to_many_points_makes_no_square_of_them():
+    x = np.linspace(0, 1, 300_000)  # whose square would take 720 GB
+    slope = tg.grad(lambda x: np.polyfit(x, 3 * x**2, 2)[0])(x)
+    assert abs(slope).max() < 1e-10  # the parabola is the same wherever its points are
+
+
+@pytest.mark.parametrize(
+    "f, error, words",
+    [
+        (lambda x: np.histogram(x), TypeError, "counts have no gradient"),
+        (lambda x: np.histogram(x, weights=[1.0]), ValueError, "expected weights of shape"),
+        (lambda x: np.add.reduceat(x, [0, 9]), IndexError, "from 0 to 8, got 9"),
+        (lambda x: np.subtract.reduceat(x, [0]), TypeError, "would drop the gradient"),
+        (lambda x: np.linalg.lstsq(TALL[1:], x), np.linalg.LinAlgError, "expected shapes"),
+        (lambda x: np.piecewise(x, [x > 0], [1, 2, 3]), ValueError, "1 or 2 functions, got 3"),
+        (lambda x: np.polyfit(x, LINE[1:], 1), TypeError, "expected x of shape"),
+        (lambda x: np.vander(x[None]), ValueError, "expected a vector"),
+    ],
+)
+def test_bad_input(f, error, words):
+    with tg.Graph(), pytest.raises(error, match=words):
+        f(leaf(LINE))
+
+
+def test_a_defective_matrix_has_no_gradient(device):
+    with pytest.raises(RuntimeError, match="eigenvectors are dependent"):
+        tg.grad(lambda a: np.sum(np.linalg.eigvals(a).real ** 2))(tg.tensor([[1.0, 1.0], [0.0, 1.0]]))
