@@ -15,7 +15,7 @@ import numpy as np
 
 from tapegraph.backend import devices
 from tapegraph.engine.create import tensor
-from tapegraph.engine.state import is_tracked
+from tapegraph.engine.state import is_tracked, local
 from tapegraph.engine.tensor import Tensor
 from tapegraph.numpy import keywords, table, tracked_only, writing
 from tapegraph.ops.arrays.indexing import zero_d_arrays
@@ -45,6 +45,8 @@ def call_ufunc(ufunc: np.ufunc, method: str, args: tuple[Any, ...], kwargs: dict
     if ours is not None and not kwargs:
         return ours(*args) if _LISTS.isdisjoint(map(type, args)) else ours(*map(stack_nested, args))
     name = table.name_of(ufunc) + ("" if method == "__call__" else f".{method}")
+    for each in "array", "indices":  # given by name, NumPy passes these on by position as well
+        kwargs.pop(each, None)
     if method == "at" and isinstance(args[0], Tensor):
         return writing.apply_at(ufunc, *args)
     if any(isinstance(each, Tensor) for each in kwargs.get("out", ())):
@@ -204,9 +206,10 @@ def _with_keyword(name: str, function: Any, args: list[Any], options: dict[str, 
 
 
 def _on_values(function: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-    if _any_tracked(args, kwargs):
-        if name in tracked_only.BY_NAME:
-            return tracked_only.BY_NAME[name](*args, **kwargs)
+    has_tracked = _any_tracked(args, kwargs)
+    if name in tracked_only.BY_NAME and (has_tracked or local.state.tracer is not None):
+        return tracked_only.BY_NAME[name](*args, **kwargs)
+    if has_tracked:
         cure = table.INSTEAD.get(name, _OWN_LIMIT)
         raise TypeError(
             f"{name} is not differentiated, and would drop the gradient of a tracked tensor. {cure}"

@@ -1,4 +1,4 @@
-"""NumPy's functions that we answer only for a tracked tensor.
+"""NumPy's functions that we answer only for a tracked tensor, or under `tg.compile`.
 
 Any other call runs in NumPy and gives NumPy's arrays, and programs rely on that.
 """
@@ -18,6 +18,7 @@ from tapegraph.numpy.spellings import Function
 from tapegraph.ops import checks
 from tapegraph.ops.arrays.joining import stack_nested
 from tapegraph.ops.matrices import factors
+from tapegraph.ops.matrices.least_squares import least_squares
 from tapegraph.ops.operands import beside, broadcast_shape, inexact, tensors
 from tapegraph.utils.errors import named
 
@@ -125,15 +126,15 @@ def lstsq(a: Any, b: Any, rcond: float | None = None) -> tuple[Tensor, Tensor, A
     dtype, epsilon = dtypes.promote(a.dtype, b.dtype), dtypes.epsilon(dtypes.float64)
     a, b = (x.astype(dtypes.promote(dtype, dtypes.float64), copy=False) for x in (a, b))
     cut = epsilon * max(a.shape) if rcond is None else rcond if 0 < rcond < 1 else epsilon / 2
-    x, values = tg.pinv(a, cut) @ b, tg.svd(a, compute_uv=False)
-    rank = np.int32((values > cut * values[:1]).sum().item())
+    x, rank = least_squares(a, b if b.ndim == 2 else b[:, None], cut)
+    x, values = x if b.ndim == 2 else x[:, 0], tg.svd(a, compute_uv=False)
     if rank == a.shape[1] < len(a):
         errors = b - a @ x
         residuals = (errors * errors.conj()).real.sum(0).reshape(-1)
     else:
         residuals = values[:0]
     real = dtypes.real_of(dtype)
-    return x.astype(dtype), residuals.astype(real), rank, values.astype(real)
+    return x.astype(dtype), residuals.astype(real), np.int32(rank), values.astype(real)
 
 
 def polyfit(
@@ -143,7 +144,7 @@ def polyfit(
     terms = checks.count(int(deg), "deg", 0) + 1
     if x.ndim != 1 or not x.size or y.ndim not in (1, 2) or len(y) != len(x):
         raise TypeError(f"expected x of shape (n,) and y of (n,) or (n, k), got {x.shape} and {y.shape}")
-    design, rcond = vander(x, terms), len(x) * dtypes.epsilon(x.dtype) if rcond is None else rcond
+    design, rcond = vander(x, terms), len(x) * np.finfo(x.dtype).eps if rcond is None else rcond
     for each in weights:
         if each.shape != x.shape:
             raise TypeError(f"expected w of shape {x.shape}, got {each.shape}")

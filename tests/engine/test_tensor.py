@@ -212,7 +212,7 @@ def test_in_place_operators_make_a_new_tensor_when_tracked():
         tg.from_dlpack,
         np.spacing,
         complex,
-        np.linalg.eigvals,
+        np.i0,
         copy.deepcopy,
         lambda y: tg.tensor([y, y]),
         lambda y: y * [y],

@@ -92,6 +92,7 @@ def test_a_fit_to_many_points_makes_no_square_of_them():
     x = np.linspace(0, 1, 300_000)  # whose square would take 720 GB
     slope = tg.grad(lambda x: np.polyfit(x, 3 * x**2, 2)[0])(x)
     assert abs(slope).max() < 1e-10  # the parabola is the same wherever its points are
+    assert_close(tg.grad(lambda a: np.linalg.pinv(a) @ x @ [1])(x[:, None]), -x[:, None] / (x @ x))
 
 
 @pytest.mark.parametrize(
@@ -112,6 +113,61 @@ def test_bad_input(f, error, words):
         f(leaf(LINE))
 
 
-def test_a_defective_matrix_has_no_gradient(device):
+@pytest.mark.parametrize("a", [[[1, 1], [0, 1]], np.eye(3, k=1), [[1, 1, 0], [0, 1, 0], [0, 0, 1e9]]])
+def test_a_defective_matrix_has_no_gradient(a, device):
     with pytest.raises(RuntimeError, match="eigenvectors are dependent"):
-        tg.grad(lambda a: np.sum(np.linalg.eigvals(a).real ** 2))(tg.tensor([[1.0, 1.0], [0.0, 1.0]]))
+        tg.grad(lambda a: np.sum(np.linalg.eigvals(a).real ** 2))(tg.tensor(a, "float64"))
+
+
+@pytest.mark.parametrize("degree, tolerance", [(2, 1e-8), (3, 1e-6), (4, 1e-3)])
+def test_a_trend_over_years_has_the_gradient_of_one_about_0(degree, tolerance, device):
+    years = np.arange(2000.0, 2021)
+
+    def fitted(x):
+        return np.polyval(np.polyfit(x, np.sin(years / 5), degree), x)[3]
+
+    centred = years - 2010
+    expected = [(fitted(centred + step) - fitted(centred - step)) / 2e-5 for step in 1e-5 * np.eye(21)]
+    assert abs(host(tg.grad(fitted)(tg.tensor(years, "float64"))) - expected).max() < tolerance
+
+
+def test_a_fit_of_a_high_degree_keeps_its_digits(device):
+    x = np.linspace(0, 1, 50)
+    with tg.Graph():
+        coefficients = np.polyfit(x, leaf(np.exp(x)), 14)
+    assert abs(np.polyval(host(coefficients), x) - np.exp(x)).max() < 1e-11
+
+
+def test_a_repeated_eigenvalue_gives_first_derivatives_and_refuses_second(device):
+    chain = tg.tensor(np.full((3, 3), 0.1) + 0.7 * np.eye(3), "float64")
+
+    def squares(a):
+        return np.sum(np.linalg.eigvals(a) ** 2).real
+
+    assert_close(tg.grad(squares)(chain), 2 * host(chain).T)
+    for derivative in tg.hessian(squares), tg.grad(lambda a: np.linalg.eig(a)[1].real.sum()):
+        with pytest.raises(RuntimeError, match="an eigenvalue repeats"):
+            derivative(chain)
+
+
+def test_a_badly_scaled_matrix_is_not_defective(device):
+    def largest(polynomial):
+        companion = np.concatenate([-polynomial[None], np.eye(3, 4)])
+        return np.max(abs(np.linalg.eigvals(companion)))
+
+    gradient = tg.grad(largest)(tg.tensor(np.poly([1e3, 2e3, 3e3, 4e3])[1:], "float64"))
+    assert np.allclose(host(gradient), -(4e3 ** np.arange(3, -1, -1)) / 6e9, 1e-8, 0)
+
+
+def test_reduceat_takes_its_arguments_by_name():
+    slope = tg.grad(lambda x: np.add.reduceat(array=x, indices=[1, 3]) @ [2, 5])(np.ones(4))
+    assert slope.tolist() == [0, 2, 2, 5]
+
+
+def test_those_that_read_no_values_can_be_compiled(device):
+    def f(x):
+        return np.add.reduceat(np.vander(x, 3), [0, 4]) * np.logspace(x[0], 1, 3)
+
+    compiled = tg.compile(f)
+    for _ in range(3):
+        assert_close(compiled(tg.tensor(LINE, "float64")), f(LINE))

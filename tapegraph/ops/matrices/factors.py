@@ -8,6 +8,7 @@ import numpy as np
 
 from tapegraph.backend import dtypes
 from tapegraph.backend import linalg as kernels
+from tapegraph.backend.devices import Array
 from tapegraph.engine.create import as_tensor
 from tapegraph.engine.op import Result, op
 from tapegraph.engine.record import Backward
@@ -28,7 +29,7 @@ from tapegraph.ops.operands import rounded_as
 from tapegraph.utils.errors import named
 
 _ARBITRARY_TOLERANCE = 1e-3
-_MAX_CONDITION = 1e10  # of eigenvectors. Their gradient's error is about this times float64's rounding.
+_EIG_TOLERANCE = 1e-9  # dividing float64's rounding by this leaves a gradient 7 digits
 
 
 class Eigh(NamedTuple):
@@ -170,7 +171,7 @@ def eig(a: Tensor) -> Eig:
 
 @op(higher_order=True)
 def _eig(a: Tensor) -> tuple[tuple[Tensor, Tensor], Backward]:
-    values, vectors = np.linalg.eig(a.numpy())
+    values, vectors = np.linalg.eig(matrix := a.numpy().copy())
     w, v = (as_tensor(np.ascontiguousarray(each), a.device) for each in (values, vectors))
     is_complex_matrix = is_complex(a)
 
@@ -178,10 +179,14 @@ def _eig(a: Tensor) -> tuple[tuple[Tensor, Tensor], Backward]:
         middle = as_diagonal(zeros_like(w) if gw is None else gw)
         if not v.size:
             return middle if is_complex_matrix else middle.real
-        if (np.linalg.cond(vectors) > _MAX_CONDITION).any():
+        if _is_defective(matrix, values, vectors):
             raise RuntimeError("the eigenvectors are dependent, or nearly so, and give no derivative")
         if gv is not None:
             is_unused = _is_unused(gw, gv)
+            if (_repeats(values) & ~_both(is_unused).numpy()).any():
+                raise RuntimeError(
+                    "an eigenvalue repeats, so its vectors give no derivative, nor it a second"
+                )
             if is_complex(v):  # LAPACK turns each vector until its largest element is real
                 largest = np.argmax(abs(vectors.real) * (vectors.imag == 0), -2, keepdims=True)
                 is_real = as_tensor(np.arange(v.shape[-1])[:, None] == largest, v.device)
@@ -194,6 +199,24 @@ def _eig(a: Tensor) -> tuple[tuple[Tensor, Tensor], Backward]:
         return ga if is_complex_matrix else ga.real
 
     return (w, v), backward
+
+
+def _is_defective(matrix: Array, values: Array, vectors: Array) -> bool:
+    """Return whether the vectors are too nearly dependent to give `matrix` back. Bad scaling is not."""
+    is_doubtful = np.linalg.cond(vectors) > 1 / _EIG_TOLERANCE
+    matrix, values, vectors = (each[is_doubtful] for each in (matrix, values, vectors))
+    if not np.linalg.slogdet(vectors).sign.all():
+        return True
+    errors = abs(np.linalg.solve(vectors.mT, (vectors * values[:, None]).mT).mT - matrix)
+    scales = np.sqrt(abs(matrix).max(-1, keepdims=True) * abs(matrix).max(-2, keepdims=True))
+    return not (errors <= _EIG_TOLERANCE**0.5 * scales).all()
+
+
+def _repeats(values: Array) -> Array:
+    """Return which pairs of eigenvalues are the same but for rounding, which seldom leaves them equal."""
+    sizes = abs(values)[..., None]
+    least = _EIG_TOLERANCE * (sizes + _EIG_TOLERANCE**0.5 * sizes.max(-2, keepdims=True))
+    return (abs(values[..., None] - values[..., None, :]) <= least) & ~np.eye(values.shape[-1], dtype=bool)
 
 
 @named
