@@ -16,7 +16,8 @@ __global__ void from_start(const T* __restrict__ indices, long long length, long
                            long long* __restrict__ places, long long* fault, long long size) {
     for (long long i : tg::each(size)) {
         const T index = indices[i];
-        const unsigned long long place = index < 0 ? index + length : index;
+        const bool is_negative = index < 1 && index != 0;  // `index < 0` draws a warning where T is unsigned
+        const unsigned long long place = is_negative ? index + length : index;
         if (place >= length) note(fault, code, index, length);
         places[i] = place < length ? place : 0;
     }
