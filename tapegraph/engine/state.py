@@ -88,8 +88,8 @@ class State:
     """One thread's settings. Every op reads them, so they are slots of a plain object."""
 
     __slots__ = (
-        *("entered", "graphs", "in_backward", "is_numpy_code", "is_paused"),
-        *("listeners", "precision", "scope", "tracer", "watch"),
+        *("array_device", "closure_filter", "entered", "graphs", "in_backward", "is_numpy_code"),
+        *("is_paused", "listeners", "precision", "rebinding", "scope", "tracer", "watch"),
     )
 
     def __init__(self) -> None:
@@ -98,6 +98,9 @@ class State:
         self.is_paused = False  # by `no_grad`
         self.in_backward = False
         self.is_numpy_code = False  # where a tracked `x += v` writes in place
+        self.array_device: str | None = None  # where `tapegraph.numpy` makes arrays, if not the default
+        self.rebinding: Any = None  # while the names of NumPy and SciPy mean ours in the user's code
+        self.closure_filter: Any = None  # gives what to record in place of an op's backward
         self.scope: tuple[str, ...] = ()
         self.precision: str | None = None  # autocast's
         self.listeners: tuple[Listener, ...] = ()

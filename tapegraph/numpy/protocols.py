@@ -18,9 +18,10 @@ from tapegraph.engine.create import tensor
 from tapegraph.engine.state import is_tracked, local
 from tapegraph.engine.tensor import Tensor
 from tapegraph.numpy import keywords, table, tracked_only, writing
+from tapegraph.numpy.namespace import GIVE_IT_A_GRADIENT, on_values
 from tapegraph.ops.arrays.indexing import zero_d_arrays
 from tapegraph.ops.arrays.joining import stack_nested
-from tapegraph.utils.trees import leaves_of, map_leaves
+from tapegraph.utils.trees import leaves_of
 
 signature_of = functools.lru_cache(maxsize=512)(inspect.signature)
 
@@ -29,7 +30,6 @@ _USUAL = {"out": None, "dtype": None, "where": True, "casting": "same_kind", "or
 _LISTS = {list, tuple}
 _TO_CONVERT = {*_LISTS, type(_NOT_GIVEN)}
 _RENAMED = {"a_min": "min", "a_max": "max", "newshape": "shape"}
-_OWN_LIMIT = "tg.linear_op or @tg.op can give it one, or pass x.detach() for the values alone"
 _FOR_OUT = (
     "Only a tensor can take it: make the array with np.zeros_like(x) or like=x, or assign the result, as in "
     "total = total + x"
@@ -206,22 +206,6 @@ def _with_keyword(name: str, function: Any, args: list[Any], options: dict[str, 
 
 
 def _on_values(function: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-    has_tracked = _any_tracked(args, kwargs)
-    if name in tracked_only.BY_NAME and (has_tracked or local.state.tracer is not None):
+    if name in tracked_only.BY_NAME and (_any_tracked(args, kwargs) or local.state.tracer is not None):
         return tracked_only.BY_NAME[name](*args, **kwargs)
-    if has_tracked:
-        cure = table.INSTEAD.get(name, _OWN_LIMIT)
-        raise TypeError(
-            f"{name} is not differentiated, and would drop the gradient of a tracked tensor. {cure}"
-        )
-    args, kwargs = map_leaves(_read_only, (args, kwargs))
-    return function(*args, **kwargs)
-
-
-def _read_only(value: Any) -> Any:
-    """A write would be lost on a GPU, and hidden from the tape on a CPU."""
-    if not isinstance(value, Tensor):
-        return value
-    array = np.asarray(value).view()
-    array.flags.writeable = False
-    return array
+    return on_values(function, name, args, kwargs, table.INSTEAD.get(name, GIVE_IT_A_GRADIENT))

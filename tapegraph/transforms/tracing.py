@@ -84,15 +84,16 @@ class Trace:
             given[i] = map_leaves(functools.partial(self._track, device), args[i])
         # A write gives a tensor a new node, and the gradient is for the first.
         self.inputs = tuple([map_leaves(_snapshot, given[i]) for i in positions])
-        was_numpy_code = state.is_numpy_code
+        outside = state.is_numpy_code, state.array_device
         try:
             state.is_numpy_code = is_numpy_code
+            state.array_device = device or device_among(leaves_of(self.inputs))
             with self._graph:
                 output = f(*given, **kwargs)
                 if storage.noticed:  # views among the results must follow the last writes
                     guards.before_reading([y for y in leaves_of(output) if isinstance(y, Tensor)], state)
         finally:
-            state.is_numpy_code = was_numpy_code
+            state.is_numpy_code, state.array_device = outside
         return output
 
     def value(self) -> Any:

@@ -23,6 +23,7 @@ _PACKAGE = str(Path(tg.__file__).parent)
 _MODULES = (
     *("cupy", "cupy._array", "cupy.card", "cupy.cuda", "cupy.fft", "cupy.linalg"),
     *("cupyx", "cupyx.scipy", "cupyx.scipy.fft", "cupyx.scipy.special"),
+    *("cupyx.scipy.linalg", "cupyx.scipy.ndimage", "cupyx.scipy.signal"),
     *("nvmath", "nvmath.bindings", "nvmath.bindings.cublas", "nvmath.bindings.cublasLt"),
 )
 _LAUNCHES = ("kernel", "cupy", "cublas", "cudnn", "cufft", "copy", "graph")

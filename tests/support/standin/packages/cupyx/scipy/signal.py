@@ -1,0 +1,13 @@
+"""`cupyx.scipy.signal`: SciPy's functions on the stand-in's arrays, each as one launch."""
+
+import functools
+
+from cupy._array import compute
+
+
+def __getattr__(name):
+    if name.startswith("_"):
+        raise AttributeError(name)
+    import scipy.signal
+
+    return functools.partial(compute, name, getattr(scipy.signal, name))
