@@ -95,12 +95,14 @@ from tapegraph.ops.stats.reductions import (
 )
 from tapegraph.ops.stats.statistics import average, bincount, corrcoef, cov, median, quantile
 from tapegraph.optim.grad_scaler import GradScaler
+from tapegraph.rebinding.differentiable import differentiable
 from tapegraph.saving import load, save
 from tapegraph.transforms.autocast import autocast
 from tapegraph.transforms.capture import capture
 from tapegraph.transforms.compile import compile
 from tapegraph.transforms.checkpoint import checkpoint
 from tapegraph.transforms.derivatives import grad, hessian, jacobian, jvp, value_and_grad, vjp
+from tapegraph.transforms.strong_zero import strong_zero
 
 __version__ = "0.1.0"
 
@@ -115,7 +117,8 @@ __all__ = [
     "clip_grad_norm_", "clip_grad_value_", "compile", "concatenate", "conj", "conv1d", "conv2d", "conv3d",
     "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "convolve", "copy", "copysign", "corrcoef",
     "correlate", "cos", "cosh", "cov", "cross", "cross_entropy", "cumprod", "cumsum", "delete", "det", "diag",
-    "diagonal", "diff", "distributed", "divide", "dot", "dropout", "dropout1d", "dropout2d", "dropout3d",
+    "diagonal", "diff", "differentiable", "distributed", "divide", "dot", "dropout", "dropout1d", "dropout2d",
+    "dropout3d",
     "eigh", "einsum", "elu", "embedding", "empty", "empty_like", "equal", "erf", "exp", "exp2", "expand_dims",
     "expm1", "eye", "fft", "fft2", "fftn", "fftshift", "flatten", "flip", "floor", "floor_divide", "fmod",
     "fractional_max_pool2d", "fractional_max_pool3d", "from_dlpack", "full", "full_like", "fuse", "gelu",
@@ -136,7 +139,8 @@ __all__ = [
     "scaled_dot_product_attention", "scatter_add", "scope", "segment_moments", "segment_pool",
     "segment_unpool", "selu", "set_default_device", "set_rng_state", "sigmoid", "sign", "silu", "sin", "sinc",
     "sinh", "slogdet", "smooth_l1_loss", "softmax", "softplus", "softsign", "solve", "sort", "split", "sqrt",
-    "square", "squeeze", "stack", "std", "subtract", "sum", "svd", "swapaxes", "take", "take_along_axis",
+    "square", "squeeze", "stack", "std", "strong_zero",
+    "subtract", "sum", "svd", "swapaxes", "take", "take_along_axis",
     "tan", "tanh", "tensor", "tensordot", "testing", "tile", "to", "topk", "trace", "transpose",
     "transpose_batch", "trapezoid", "tril", "triu", "trunc", "unwrap", "value_and_grad", "var", "vdot",
     "vecdot", "vector_norm", "view", "vjp", "where", "zeros", "zeros_like",

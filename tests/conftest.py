@@ -26,7 +26,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-collect_ignore = ["support/standin"]  # its packages can be imported only under their own names
+# The stand-in's packages can be imported only under their own names, and some of the programs need CuPy.
+collect_ignore = ["support/standin", "rebinding/programs"]
 
 HAS_REAL_GPU = bool(devices.gpu_count())
 PEERS = {"torch", "jax"}  # the fixtures that import one

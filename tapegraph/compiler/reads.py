@@ -20,6 +20,8 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from tapegraph.backend import copying, recording
 from tapegraph.backend.devices import Array, owner_of
 from tapegraph.backend.regions import Footprint
@@ -84,6 +86,8 @@ class Reads:
             return value
         copy = None if self._step else _copied(array, footprint)
         value = Value.of(array if copy is None else copy)
+        if isinstance(copy, np.ndarray) and owner in self._exposed:  # as a GPU's trace would have uploaded it
+            value.twin = Value.of(copy)
         value.detail = reads[key] = Read(array, footprint, copy, value, self._count_foreign_work())
         return value
 

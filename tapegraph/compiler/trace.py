@@ -70,11 +70,23 @@ class Trace:
         if array.size <= 1:
             return self.builder.constant(array.reshape(()) if array.size else 0, array.dtype)
         if self.device == CPU:
-            return Value.of(array)
+            value = Value.of(array)
+            value.twin = Value.of(array.copy())  # since the first may be written in place
+            return value
         if (key := (array.shape, array.dtype, array.tobytes())) not in self._uploads:
             xp, step = devices.xp_on(self.device), recording.capturing()
             self._uploads[key] = Value.of(step.stage(array, xp) if step else xp.array(array))
+            self._uploads[key].twin = Value.of(np.frombuffer(key[2], array.dtype).reshape(array.shape))
         return self._uploads[key]
+
+    @staticmethod
+    def on_host(value: Value) -> Array:
+        """Return a value's elements, which broadcast to its shape, or None if they may differ in a replay."""
+        if (twin := value.twin) is None:
+            return None
+        if twin.operands:
+            Trace(CPU).flush([twin])
+        return twin.detail if twin.array is None else twin.array
 
     def once(self, key: Any, work: Callable[[], R]) -> R:
         """Return `work()`, or what it gave for that key not long ago."""

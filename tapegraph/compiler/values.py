@@ -69,11 +69,14 @@ class Value:
 
     `order` is that of its axes in memory, should it be stored. `users` counts the values and the lazy arrays
     that hold it. `reshapes` counts the views on the way from stored values whose indices divide.
+
+    One that is made from numbers and host arrays alone is the same in every replay, so the host may read it.
+    It has a `twin`: the same work as a value for the CPU, which is computed only then.
     """
 
     __slots__ = (
         *("__weakref__", "array", "detail", "dtype", "function", "operands"),
-        *("order", "origin", "reshapes", "serial", "shape", "size", "slot", "tables", "users"),
+        *("order", "origin", "reshapes", "serial", "shape", "size", "slot", "tables", "twin", "users"),
     )
 
     def __init__(
@@ -96,6 +99,10 @@ class Value:
         self.serial, self.users = _next_serial(), 0
         for each in operands:
             each.users += 1
+        self.twin: Value | None = None
+        if operands and operands[0].twin and all(each.twin for each in operands):
+            twins: Any = tuple([each.twin for each in operands])
+            self.twin = Value(function, twins, dtype, shape, order, detail)
 
     @classmethod
     def of(cls, array: Array) -> "Value":
@@ -169,6 +176,7 @@ class Builder:
             exact = np.asarray(number, dtype)
         if (found := self._known.get(key := (dtype, exact.tobytes()))) is None:
             found = self._known[key] = Value(CONSTANT, (), dtype, (), detail=exact)
+            found.twin = Value(CONSTANT, (), dtype, (), detail=exact)
         return found
 
     def copy(self, x: Value, shape: Shape, order: Shape) -> Value:
@@ -190,7 +198,7 @@ class Builder:
         if x.function == CONSTANT or (shape == x.shape and position == indices.own(shape)):
             return x
         y = self._make(VIEW, [x], x.dtype, shape, None, position)
-        y.tables = tables
+        y.tables, y.twin = tables, None if tables else y.twin
         y.reshapes = x.reshapes if all(index.is_linear for index in position) else reshapes
         return y
 

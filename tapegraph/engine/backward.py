@@ -50,14 +50,14 @@ def backpropagate(
     state = local.state
     gradients = Gradients(seeds, watch is None and all(x._base is None for x in wanted or ()))
     nodes = None if wanted is None else {x._own_node() for x in wanted}
-    outside = state.scope, state.precision, state.in_backward, state.is_numpy_code
+    outside = state.scope, state.precision, state.in_backward, state.is_numpy_code, state.rebinding
     try:
-        state.in_backward, state.is_numpy_code = True, False
+        state.in_backward, state.is_numpy_code, state.rebinding = True, False, None
         with watch.running() if watch else np.errstate():  # which a closure may change for the pass
             _run_tape(graph, gradients, retain, watch, nodes)
             totals = gradients.finish()
     finally:
-        state.scope, state.precision, state.in_backward, state.is_numpy_code = outside
+        state.scope, state.precision, state.in_backward, state.is_numpy_code, state.rebinding = outside
     if watch:
         watch.finish(totals)
     return totals

@@ -10,7 +10,7 @@ from tapegraph.engine import storage
 from tapegraph.engine.create import asarray
 from tapegraph.engine.node import FROZEN, LEAF, SNAPSHOT, new_key
 from tapegraph.engine.record import Definition, Record
-from tapegraph.engine.state import Listener, State, listening, open_graphs
+from tapegraph.engine.state import Listener, State, listening, open_graphs, setting
 from tapegraph.engine.tensor import Tensor
 from tapegraph.utils import source
 
@@ -76,7 +76,7 @@ def run_forward(
     graphs: Sequence[Graph],
 ) -> Any:
     """Run a user's forward, and check what it reads and what it returns."""
-    with listening(_ForwardGuard(definition.name, tensors, graphs)):
+    with listening(_ForwardGuard(definition.name, tensors, graphs)), setting("rebinding", None):
         returned = definition.forward(*args, **kwargs)
         if type(returned) is not tuple or len(returned) != 2:
             raise TypeError(f"expected the op to return (result, backward), got {returned!r:.80}")

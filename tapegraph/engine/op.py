@@ -190,6 +190,8 @@ def _record(
         return result
 
     # 5. Append the records.
+    if state.closure_filter is not None:
+        backward = state.closure_filter(backward)
     if (frame := sys._getframe(2)).f_code.co_filename not in USERS_FILES:
         frame = users_frame(frame)
     for graph, needed in recorders:

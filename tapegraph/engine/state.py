@@ -79,6 +79,10 @@ class Tracer:
         """Return whether the tensor stands for a raw array."""
         raise NotImplementedError
 
+    def known_values(self, x: Tensor) -> Array:
+        """Return a host copy of a tensor that is the same in every call, and None for any other."""
+        raise NotImplementedError
+
     def data_of(self, array: Array) -> Array:
         """Return what `x.data` is to give."""
         raise NotImplementedError
@@ -117,6 +121,11 @@ local = _Local()
 
 # The keys of the graphs that are open in any thread.
 open_graphs: set[int] = set()
+
+
+def known_values(x: Tensor) -> Array:
+    """Return what the thread's tracer knows of `x`, if it has one."""
+    return None if (tracer := local.state.tracer) is None else tracer.known_values(x)
 
 
 def library_on(device: str) -> Any:

@@ -141,6 +141,10 @@ class ArrayMethods:
             tracer.note_raw([result], [self, args, kwargs])
         return result
 
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
+        np.empty(0).__array_namespace__(api_version=api_version)  # type: ignore[arg-type]  # NumPy checks it
+        return tg.numpy
+
     def __dir__(self) -> list[str]:
         return [name for name in super().__dir__() if name not in _ELSEWHERE]
 
@@ -285,29 +289,45 @@ class ArrayMethods:
         """A differentiable copy in `dtype`. With `copy=False` it shares memory if the dtype is the same."""
         return tg.astype(self, dtype, copy=copy)
 
-    def copy(self) -> Tensor:
-        """A row-major copy, which passes its gradient back."""
-        return tg.copy(self)
+    def to_device(self, device: str, /) -> Tensor:
+        """The array API's name for `to`."""
+        return tg.to(self, device)
+
+    def copy(self, order: str = "C") -> Tensor:
+        """A copy, which passes its gradient back. It is row-major, unless NumPy's `order` says otherwise."""
+        return tg.copy(self) if order == "C" or not self._is_by_columns(order) else tg.copy(self.T).T
+
+    def _is_by_columns(self, order: str) -> bool:
+        tg.ops.checks.require_choice(order := order.upper(), "order", ("C", "F", "A", "K"))
+        return order == "F" or (
+            order != "C" and not self.is_contiguous() and self._array.T.flags.c_contiguous
+        )
 
     def as_contiguous(self) -> Tensor:
         """This tensor in row-major order, copied only if it is not."""
         return tg.as_contiguous(self)
 
-    def ravel(self) -> Tensor:
-        """All the elements along one axis: a view if this tensor is row-major, and otherwise a copy."""
-        return tg.ravel(self)
+    def ravel(self, order: str = "C") -> Tensor:
+        """All the elements along one axis: a view if they lie in NumPy's `order`, and otherwise a copy."""
+        return tg.ravel(self) if order == "C" else tg.ravel(self.T if self._is_by_columns(order) else self)
 
-    def flatten(self, start_axis: int = 0, end_axis: int = -1) -> Tensor:
-        """Merge the axes from `start_axis` to `end_axis`, both included. By default that gives a copy."""
+    def flatten(self, start_axis: int | str = 0, end_axis: int = -1, *, order: str = "C") -> Tensor:
+        """Merge the axes from `start_axis` to `end_axis`, both included. By default that gives a copy.
+
+        NumPy's `order`, by name or in first place, is for all the axes.
+        """
+        if isinstance(start_axis, str) or order != "C":
+            return self.ravel(start_axis if isinstance(start_axis, str) else order).copy()
         return tg.flatten(self, start_axis, end_axis)
 
     def view(self, *shape: int | Shape) -> Tensor:
         """Another name for `reshape`."""
         return tg.view(self, *shape)
 
-    def reshape(self, *shape: int | Sequence[int]) -> Tensor:
+    def reshape(self, *shape: int | Sequence[int], order: str = "C") -> Tensor:
         """The same elements in a new shape, with at most one -1. Copies only if the strides force it."""
-        return tg.reshape(self, shape[0] if len(shape) == 1 else shape)  # type: ignore[arg-type]
+        y = tg.reshape(self, shape[0] if len(shape) == 1 else shape)  # type: ignore[arg-type]
+        return y if order == "C" or not self._is_by_columns(order) else tg.reshape(self.T, y.shape[::-1]).T
 
     def permute(self, *axes: int | Shape) -> Tensor:
         """A view whose axis i is this tensor's axis `axes[i]`."""
@@ -315,6 +335,8 @@ class ArrayMethods:
 
     def transpose(self, *axes: int | Shape) -> Tensor:
         """`permute`, or the axes reversed. An order that changes nothing, such as (0, 1), raises."""
+        if axes and local.state.rebinding is not None:  # NumPy code means no exchange by it
+            return tg.permute(self, *axes)
         return tg.transpose(self, tg.ops.checks.unpack(axes) if axes else None)
 
     def swapaxes(self, axis1: int, axis2: int) -> Tensor:

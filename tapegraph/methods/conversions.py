@@ -13,18 +13,19 @@ import tapegraph as tg
 from tapegraph.backend import devices, dlpack, dtypes
 from tapegraph.backend.devices import CPU, Array
 from tapegraph.backend.elementwise import cast
-from tapegraph.engine.state import is_tracked, local
+from tapegraph.engine.state import is_tracked, known_values, local
 
 if TYPE_CHECKING:
     from tapegraph.engine.tensor import Operand, Tensor
 
 _FOR_A_NUMBER = (
-    "Use np. or tg. for math., and np.zeros_like(x) for an array to fill. x.item() gives the value alone"
+    "Under tg.differentiable(f), math. takes tensors, and so does an array from np.zeros. Or use np. for "
+    "math., and np.zeros_like(x) for an array to fill. x.item() gives the value alone"
 )
 _FOR_AN_ARRAY = (
-    "Leave out np.asarray, use np.stack for np.array of a list, make an array to write into with "
-    "np.zeros_like(x) or like=x, and write np. for cupy.; tg.linear_op wraps linear SciPy code. "
-    "x.numpy() gives the values alone"
+    "Under tg.differentiable(f), np.array, np.asarray, CuPy and much of SciPy take tensors, and so does an "
+    "array from np.zeros. Or leave out np.asarray, use np.stack for np.array of a list, and make an array "
+    "with np.zeros_like(x) or like=x. x.numpy() gives the values alone"
 )
 
 
@@ -35,6 +36,12 @@ class Conversions:
         """A copy on the host."""
         host = self._on_host()
         return host.copy() if self._device == CPU else host
+
+    def get(self: Tensor) -> Any:
+        """CuPy's name for `numpy`. A tracked tensor gives a copy instead, where NumPy's names make arrays."""
+        if is_tracked(self):
+            return self.to(local.state.array_device or CPU).copy()
+        return self.numpy()
 
     def item(self: Tensor) -> Any:
         """The only element, as a Python number."""
@@ -50,17 +57,17 @@ class Conversions:
         return bool(self.item())
 
     def __array__(self: Tensor, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
-        self._untracked("converting to an array", _FOR_AN_ARRAY)
+        self._require_untracked("converting to an array", _FOR_AN_ARRAY)
         if copy is False and self._device != CPU:
             raise ValueError(f"a tensor on {self._device} cannot become a NumPy array without a copy")
         return np.array(self._on_host(), dtype=dtype, copy=copy)
 
     def __float__(self: Tensor) -> float:
-        self._untracked("float()", _FOR_A_NUMBER)
+        self._require_untracked("float()", _FOR_A_NUMBER)
         return float(self.item())
 
     def __complex__(self: Tensor) -> complex:
-        self._untracked("complex()", _FOR_A_NUMBER)
+        self._require_untracked("complex()", _FOR_A_NUMBER)
         return complex(self.item())
 
     def __dlpack__(self: Tensor, **options: Any) -> Any:
@@ -90,15 +97,22 @@ class Conversions:
         tg.ops.arrays.aliases.warn_if_left_behind(self)
 
     def _on_host(self: Tensor) -> np.ndarray[Any, Any]:
+        if (known := known_values(self)) is not None:
+            return known  # type: ignore[no-any-return]
         self._before_host_read()
         return devices.to_host(self.data)
 
     def _untracked(self: Tensor, conversion: str, remedy: str) -> Array:
         """Return the raw array, for a conversion that no gradient can follow."""
+        self._require_untracked(conversion, remedy)
+        return self.data
+
+    def _require_untracked(self: Tensor, conversion: str, remedy: str) -> None:
         if is_tracked(self):
+            if (rebinding := local.state.rebinding) is not None:
+                remedy = rebinding.advice(None if "tg.differentiable" in remedy else remedy)
             raise RuntimeError(f"{conversion} would drop the gradient of a tracked tensor. {remedy}")
         tg.engine.guards.warn_if_tracked_elsewhere(self, local.state)
-        return self.data
 
     def _conform(self: Tensor, values: Operand, converts: bool = True) -> Array:
         """Return `values` as an array on this tensor's device and, if it `converts`, in its dtype."""

@@ -17,6 +17,7 @@ from tapegraph.backend.devices import CPU, Array, owner_of
 from tapegraph.engine.create import as_tensor, device_among, tensor
 from tapegraph.engine.state import is_tracked, local
 from tapegraph.engine.tensor import Tensor
+from tapegraph.ops.arrays.indexing import zero_d_arrays
 from tapegraph.ops.arrays.joining import stack
 from tapegraph.utils import source
 from tapegraph.utils.errors import BAD_INPUT, name_error
@@ -25,6 +26,7 @@ from tapegraph.utils.trees import leaves_of, map_leaves
 Function = Callable[..., Any]
 
 GIVE_IT_A_GRADIENT = "tg.linear_op or @tg.op can give it one, or pass x.detach() for the values alone"
+_PLAIN_ARRAYS = "ndarray", "IntegerArray"
 
 
 class Lacking(Exception):
@@ -87,23 +89,33 @@ def adopted(result: Any, given: Any, device: str | None = None) -> Any:
 
 def _adopted_array(array: Array, given: Any, device: str) -> Any:
     state, owner = local.state, owner_of(array)
-    is_plain = type(array).__module__.partition(".")[0] != "numpy" or type(array) is np.ndarray
-    if not is_plain or array.dtype not in dtypes.SUPPORTED:  # such as a masked array, or strings
-        return array
+    if type(array).__name__ not in _PLAIN_ARRAYS or array.dtype not in dtypes.SUPPORTED:
+        return array  # such as a masked array, or strings
     for x in leaves_of(given):
-        if isinstance(x, Tensor) and owner_of(x._array) is owner:
+        if isinstance(x, Tensor) and owner_of(x._array) is owner and array.dtype in dtypes.INEXACT:
             return x._view(array)
         if devices.is_array(x) and not isinstance(x, np.generic) and owner_of(x) is owner:
             return array  # a view of a raw array, which must go on sharing its memory
     if isinstance(array, np.ndarray) and not (owner.flags.owndata and array.flags.writeable):
-        if device != CPU and owner.flags.owndata and tensors_in(given):
+        if device != CPU and owner.flags.owndata and array.dtype in dtypes.INEXACT and tensors_in(given):
             raise TypeError("it gives a view that a GPU tensor cannot have. Pass x.numpy() for a copy's")
         return array  # such as a file's memory
     if state.rebinding is not None and not state.rebinding.wants_tensor(array.dtype):
         return state.rebinding.kept_raw(array)
-    if state.tracer is None and devices.device_of(array) == device:
-        return Tensor(array)
-    return noted_raw(tensor(array, device=device), ())
+    is_in_place = state.tracer is None and devices.device_of(array) == device
+    return noted_raw(as_numpys(Tensor(array) if is_in_place else tensor(array, device=device)), ())
+
+
+def as_numpys(x: Tensor) -> Tensor:
+    """Return `x`, which is to count as an array and not a scalar even if it has no axes."""
+    if not x.ndim:
+        zero_d_arrays[x._key] = x
+    return x
+
+
+def is_scalar(x: Tensor) -> bool:
+    """Return whether NumPy would have a scalar in its place."""
+    return not x.ndim and x._key not in zero_d_arrays
 
 
 def noted_raw(result: Any, given: Any) -> Any:
@@ -113,13 +125,17 @@ def noted_raw(result: Any, given: Any) -> Any:
     return result
 
 
-def on_values(function: Function, name: str, args: Any, kwargs: dict[str, Any], cure: str) -> Any:
-    """Call the real library on read-only host arrays, or raise if a tensor is tracked."""
-    if any(map(is_tracked, tensors_in((args, kwargs)))):
+def require_untracked(name: str, tensors: list[Tensor], cure: str) -> None:
+    if any(map(is_tracked, tensors)):
         raise TypeError(
             f"{name} is not differentiated, and would drop the gradient of a tracked tensor. {cure}. "
             f"It was called {source.here(())}"
         )
+
+
+def on_values(function: Function, name: str, args: Any, kwargs: dict[str, Any], cure: str) -> Any:
+    """Call the real library on read-only host arrays, or raise if a tensor is tracked."""
+    require_untracked(name, tensors_in((args, kwargs)), cure)
     args, kwargs = map_leaves(_read_only, (args, kwargs))
     return function(*args, **kwargs)
 
@@ -157,7 +173,7 @@ def answering(real: Function, name: str, ours: Function | None = None, always: b
             return adopted(real(*args, **kwargs), given)
         return adopted(on_values(real, what, args, kwargs, GIVE_IT_A_GRADIENT), given)
 
-    return functools.update_wrapper(call, ours or real, updated=())
+    return functools.update_wrapper(call, real if ours is None else ours, updated=())
 
 
 def in_place_of(library: str, always: bool = False) -> Callable[[Function], Function]:
@@ -183,7 +199,7 @@ def the_rest_of(library: str, wrap: Callable[[Any, str], Any] = answering) -> Ca
         own = f"tapegraph.{library}"
         if name == "__all__":
             return list(importlib.import_module(library).__all__)
-        if name.startswith("_"):
+        if name.startswith("_") and name != "__version__":
             raise AttributeError(f"module {own!r} has no attribute {name!r}")
         real = getattr(importlib.import_module(library), name)
         found = wrap(real, f"{library}.{name}") if is_function(real) else real

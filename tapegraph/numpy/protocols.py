@@ -6,7 +6,9 @@ one of them is tracked. Then `keywords.py` may know how to do without the keywor
 """
 
 import functools
+import importlib
 import inspect
+import operator
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -31,8 +33,12 @@ _LISTS = {list, tuple}
 _TO_CONVERT = {*_LISTS, type(_NOT_GIVEN)}
 _RENAMED = {"a_min": "min", "a_max": "max", "newshape": "shape"}
 _FOR_OUT = (
-    "Only a tensor can take it: make the array with np.zeros_like(x) or like=x, or assign the result, as in "
-    "total = total + x"
+    "Only a tensor can take it: run the code under tg.differentiable(f), make the array with "
+    "np.zeros_like(x) or like=x, or assign the result, as in total = total + x"
+)
+_FOR_A_WRITE = (
+    "Only a tensor can take the values: run the code under tg.differentiable(f), or make the array with "
+    "np.zeros_like(x) or like=x. For np.full_like, give it a tensor; for np.add.at, there is np.bincount"
 )
 
 
@@ -42,6 +48,8 @@ class _NotHonoured(Exception):
 
 def call_ufunc(ufunc: np.ufunc, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     ours = table.for_ufunc(ufunc, method)
+    if ours is None and method == "__call__" and not kwargs and (theirs := _in_scipy(ufunc, args)):
+        return theirs(*args)
     if ours is not None and not kwargs:
         return ours(*args) if _LISTS.isdisjoint(map(type, args)) else ours(*map(stack_nested, args))
     name = table.name_of(ufunc) + ("" if method == "__call__" else f".{method}")
@@ -62,6 +70,13 @@ def call_ufunc(ufunc: np.ufunc, method: str, args: tuple[Any, ...], kwargs: dict
     if ours is None or keyword:
         return _on_values(getattr(ufunc, method), name, args, kwargs)
     return ours(*map(stack_nested, args), **options)
+
+
+def _in_scipy(ufunc: np.ufunc, args: tuple[Any, ...]) -> Any:
+    """Return our function for a ufunc of `scipy.special`, if SciPy's own would not do."""
+    if "scipy.special" in sys.modules and (_any_tracked(args, {}) or local.state.tracer is not None):
+        return importlib.import_module("tapegraph.scipy.special").UFUNCS.get(ufunc)
+    return None
 
 
 def call_function(like: Any, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -201,6 +216,8 @@ def _with_keyword(name: str, function: Any, args: list[Any], options: dict[str, 
     result = keywords.honour(keywords.Call(name.removeprefix("np."), function, args, options), keyword)
     if result is NotImplemented:
         cure = _FOR_OUT if keyword == "out" else "Leave it out, or pass x.detach() for the values alone"
+        if (rebinding := local.state.rebinding) is not None:
+            cure = rebinding.advice(rebinding.FOR_A_WRITE if keyword == "out" else cure)
         raise TypeError(f"{name}: `{keyword}` is not honoured for a tracked tensor. {cure}")
     return result
 
@@ -208,4 +225,7 @@ def _with_keyword(name: str, function: Any, args: list[Any], options: dict[str, 
 def _on_values(function: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     if name in tracked_only.BY_NAME and (_any_tracked(args, kwargs) or local.state.tracer is not None):
         return tracked_only.BY_NAME[name](*args, **kwargs)
-    return on_values(function, name, args, kwargs, table.INSTEAD.get(name, GIVE_IT_A_GRADIENT))
+    cure, rebinding = GIVE_IT_A_GRADIENT, local.state.rebinding
+    if name.endswith(".at") or function.__name__ in map(operator.attrgetter("__name__"), writing.FUNCTIONS):
+        cure = _FOR_A_WRITE if rebinding is None else rebinding.FOR_A_WRITE
+    return on_values(function, name, args, kwargs, cure)

@@ -8,6 +8,7 @@ import numpy as np
 import tapegraph as tg
 from tapegraph.backend import devices
 from tapegraph.engine.create import device_among
+from tapegraph.engine.state import known_values, local
 from tapegraph.engine.tensor import Tensor
 from tapegraph.numpy import spellings
 from tapegraph.numpy.spellings import Function
@@ -64,17 +65,19 @@ _COMPARING: set[Any] = {
     np.isin,
     np.searchsorted,
 }
+_ABOUT_TYPES: set[Any] = {
+    np.can_cast,
+    np.iscomplexobj,
+    np.isrealobj,
+    np.ndim,
+    np.result_type,
+    np.shape,
+    np.size,
+}
 
 _REDUCTIONS = {"add": "sum", "multiply": "prod", "maximum": "max", "minimum": "min", "logaddexp": "logsumexp"}
 _REDUCTIONS |= {"logical_and": "all", "logical_or": "any"}
 _ACCUMULATIONS = {"add": "cumsum", "multiply": "cumprod"}
-
-INSTEAD = {
-    "np.add.at": "Make the array to add into with np.zeros_like(x) or like=x, or use np.bincount",
-    "np.copyto": "Only a tensor can take the values. For np.full_like, give it a tensor, not a raw array",
-    "erf": "Use tg.erf",
-    "expit": "Use tg.sigmoid",
-}
 
 
 def _numpys(name: str) -> Any:
@@ -117,11 +120,27 @@ def for_ufunc(ufunc: np.ufunc, method: str) -> Function | None:
     return None if name is None else functools.partial(getattr(tg, name), axis=0)
 
 
+def _without_values(x: Any) -> Any:
+    return np.broadcast_to(np.zeros((), x.dtype), x.shape) if isinstance(x, Tensor) else x
+
+
+def _known(x: Any) -> Any:
+    return values if isinstance(x, Tensor) and (values := known_values(x)) is not None else x
+
+
 def _without_gradient(function: Any) -> Function:
     """NumPy's function of the raw arrays, which is CuPy's on a GPU."""
 
     def call(*args: Any, **options: Any) -> Any:
         device = device_among(leaves_of((args, options))) or devices.CPU
+        if local.state.tracer is not None and function in _ABOUT_TYPES:  # `.data` would store a lazy array
+            return function(*map_leaves(_without_values, args), **map_leaves(_without_values, options))
+
+        if local.state.tracer is not None and function not in (np.may_share_memory, np.shares_memory):
+            known = map_leaves(_known, (args, options))
+            if not any(isinstance(x, Tensor) or devices.is_gpu_array(x) for x in leaves_of(known)):
+                found = function(*known[0], **known[1])
+                return map_leaves(lambda y: tg.tensor(y, device=device) if devices.is_array(y) else y, found)
 
         def raw(x: Any, is_array: bool = False) -> Any:
             if function is np.lexsort and type(x) in (list, tuple):

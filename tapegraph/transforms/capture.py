@@ -137,6 +137,7 @@ class Call:
             self.device,
             local.state.precision,
             local.state.is_numpy_code,
+            local.state.closure_filter,
             *map(self._describe, args),
             self._describe(kwargs) if kwargs else None,
         )

@@ -5,6 +5,7 @@ function runs again on private copies of the graphs. The two tapes are compared 
 closures' snapshots then take the first run's nodes, which is what gives second derivatives.
 """
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
@@ -28,6 +29,7 @@ from tapegraph.utils.trees import leaves_of, map_leaves
 P = ParamSpec("P")
 R = TypeVar("R")
 
+_SETTINGS = "array_device", "closure_filter", "is_numpy_code", "precision"  # a second run has the first's
 _Firsts = dict[Node, Node]  # for a node of a second run, the one that it stands for in the first
 
 
@@ -110,7 +112,7 @@ class _Call:
     def __init__(self, f: Callable[..., Any], arguments: Any, graphs: Sequence[Graph]) -> None:
         state = local.state
         self._f, self._arguments, self._where = f, _copied(arguments), source.here(())
-        self._precision, self._is_numpy_code = state.precision, state.is_numpy_code
+        self._settings, self._rebinding = {name: getattr(state, name) for name in _SETTINGS}, state.rebinding
         self._graphs = list(map(_blank_copy, graphs))
         # Inside other checkpoints' second runs, its nodes stand for earlier ones in turn.
         self.renamings: tuple[_Firsts, ...] = vars(graphs[0]).get("_renamings", ())
@@ -188,13 +190,11 @@ class _Call:
                 present.keep(array)
                 undo_log.put_back(array, values)
             undo_log.restore_state(self.log.tensors.values(), self.log.attributes)
-            with (
-                listening(present),
-                random.replaying(self.draws),
-                setting("entered", local.state.entered + graphs),
-                setting("precision", self._precision),
-                setting("is_numpy_code", self._is_numpy_code),
-            ):
+            with listening(present), random.replaying(self.draws), contextlib.ExitStack() as contexts:
+                if self._rebinding is not None:
+                    contexts.enter_context(self._rebinding.entered(None))
+                for name, value in (self._settings | {"entered": local.state.entered + graphs}).items():
+                    contexts.enter_context(setting(name, value))
                 yield
         finally:
             present.restore()

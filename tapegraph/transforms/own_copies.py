@@ -86,6 +86,8 @@ def call(
         named = {key: _mapped(protect, x, made) for key, x in kwargs.items()}
         return _call_and_undo(lambda: run(*given, **named), list(filter(is_tensor, others)), is_numpy_code)
 
+    if getattr(f, "_is_differentiable", False):  # to which a tensor is as good as an array
+        return attempt(functools.partial(_as_buffer, device))
     draws = random.get_rng_state()
     try:
         return attempt(_harmless)

@@ -232,6 +232,12 @@ class Tracer(Listener, state.Tracer):
             x.memory.may_lend = True
         return x
 
+    def known_values(self, x: Tensor) -> Array:
+        if type(x._array) is not LazyArray or x._array.memory.real is not None:
+            return None
+        values = self.trace.on_host(x._array.read())
+        return None if values is None else np.broadcast_to(values, x.shape).copy()
+
     def data_of(self, array: Array) -> Array:
         if self.place == OUTSIDE:
             return self._exposed(array)

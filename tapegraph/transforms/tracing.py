@@ -42,6 +42,8 @@ class Trace:
         has_aux: bool,
     ) -> None:
         self._name = name
+        if getattr(f, "_is_differentiable", False):  # as in NumPy, Python's numbers have double precision
+            args = [map_leaves(_as_double, x) if i in positions else x for i, x in enumerate(args)]
         self._around = {graph._key for graph in local.state.graphs}
         self._fresh: set[int] = set()  # the keys of the last gradients, which share no memory
         differentiated = leaves_of([args[i] for i in positions])
@@ -177,6 +179,10 @@ class Trace:
         return map_leaves(
             lambda x: (x if x._key in self._fresh else x.copy()).data if isinstance(x, Tensor) else x, tree
         )
+
+
+def _as_double(x: Any) -> Any:
+    return np.asarray(x)[()] if type(x) in (float, complex) else x
 
 
 def _snapshot(x: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """NumPy's own functions on tensors: what reaches an op, and that nothing else drops a gradient."""
 
 import contextlib
+import importlib
 import inspect
 import io
 import operator
@@ -20,6 +21,8 @@ import scipy.special
 import tapegraph as tg
 from tapegraph.engine.state import is_tracked
 from tapegraph.numpy import table
+from tapegraph.numpy.namespace import HoldsTensors
+from tapegraph.rebinding import stand_ins
 from tapegraph.utils.trees import leaves_of
 from tests.support.helpers import INF, NAN, assert_close, assert_equal, host, leaf, value_and_gradients
 from tests.support.numpy_cases import CASES, projectors
@@ -150,6 +153,8 @@ def detached(value):
     if isinstance(value, tuple | list) or (isinstance(value, np.ndarray) and value.dtype == object):
         for each in value if isinstance(value, tuple | list) else value.flat:
             yield from detached(each)
+    elif isinstance(value, HoldsTensors):
+        yield from detached(value._tensors())
     elif isinstance(value, tg.Tensor):
         yield from [] if is_tracked(value) else detached(value.numpy())
     elif (
@@ -174,6 +179,15 @@ def test_no_numpy_function_gives_detached_values(f, request, tmp_path, monkeypat
     monkeypatch.chdir(tmp_path)
     is_uninitialised = re.search(r"\.(empty|ndarray|masked_all|recarray)", request.node.name)
     assert is_uninitialised or not drops_a_gradient(f)
+
+
+@pytest.mark.parametrize("library", sorted(set(stand_ins.LIBRARIES.values()) - {""}))
+def test_no_function_of_our_namespaces_gives_detached_values(library, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    found = stand_ins.for_module(importlib.import_module(library))
+    names = [name for name in found if not re.match("empty|ndarray|test|info|show_|se[te]", name)]
+    ours = importlib.import_module(f"tapegraph.{library}")
+    assert names and [name for name in names if drops_a_gradient(getattr(ours, name))] == []
 
 
 def test_that_search_finds_a_dropped_gradient():
@@ -260,7 +274,7 @@ def test_like_makes_a_constant_on_the_tensors_device(device):
 @pytest.mark.parametrize(
     "f",
     [
-        scipy.special.erf,
+        scipy.special.zeta,
         scipy.special.logsumexp,
         scipy.special.softmax,
         scipy.fft.fft2,

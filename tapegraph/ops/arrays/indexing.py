@@ -9,7 +9,7 @@ from tapegraph.compiler.lazy import Namespace
 from tapegraph.engine import guards
 from tapegraph.engine.create import as_tensor, from_array, tensor
 from tapegraph.engine.node import FROZEN
-from tapegraph.engine.state import library_on, local
+from tapegraph.engine.state import known_values, library_on, local
 from tapegraph.engine.tensor import Operand, Tensor
 from tapegraph.kernels.indexing.selection import Selection, is_large, known
 from tapegraph.ops.arrays.parts import Part, change, getitem
@@ -35,13 +35,19 @@ def select(x: Tensor, where: Any) -> Selection:
             guards.before_reading([each], state)
         elif devices.is_gpu_array(each):
             from_array(each, False)  # which announces it
-    items = tuple([each._array if isinstance(each, Tensor) else each for each in items])
+    items = tuple([_index_array(each) if isinstance(each, Tensor) else each for each in items])
     library = library_on(x._device)
     with devices.use(x._device):
         selection = Selection(
             items, x._array.shape, x._device, trace=library.trace if type(library) is Namespace else None
         )
     return selection if selection.has_arrays else known(selection.items, x._array.shape) or selection
+
+
+def _index_array(x: Tensor) -> devices.Array:
+    """The host must read a mask, or a single index. It can in a compiled step too, if that is constant."""
+    known = known_values(x) if x._array.dtype == dtypes.bool_ or not x._array.shape else None
+    return x._array if known is None else known
 
 
 @named

@@ -118,7 +118,9 @@ def augment(x: Tensor, op: Callable[[Operand, Operand], Tensor], other: Operand)
 
 
 def _is_made_in_a_transform(x: Tensor) -> bool:
-    return any(not graph._tracks_leaves and graph._key < x._key for graph in local.state.graphs)
+    state = local.state
+    is_newer = any(not graph._tracks_leaves and graph._key < x._key for graph in state.graphs)
+    return is_newer or state.rebinding is not None
 
 
 def update(x: Tensor, op: Callable[..., Tensor], *others: Operand | None) -> Tensor:

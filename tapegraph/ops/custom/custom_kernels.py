@@ -14,7 +14,7 @@ from tapegraph.backend.element_functions import ElementFunction
 from tapegraph.engine.create import as_tensor
 from tapegraph.engine.op import declares
 from tapegraph.engine.record import Backward, Closure
-from tapegraph.engine.state import is_tracked
+from tapegraph.engine.state import is_tracked, local, setting
 from tapegraph.engine.tensor import Tensor
 from tapegraph.ops.arrays.creation import zeros
 from tapegraph.ops.arrays.layout import broadcast_to
@@ -109,7 +109,10 @@ class Kernel:
         if isinstance(function, ElementFunction) and (unknown := options.keys() - {"shape"}):
             raise TypeError(f"kernel {self.name}: expected no keyword but `shape`, got `{unknown.pop()}`")
         try:
-            return function(*args, **options)
+            if local.state.rebinding is None:
+                return function(*args, **options)
+            with setting("rebinding", None):  # a twin works on raw arrays
+                return function(*args, **options)
         except launcher.CompileError as error:
             log = _LINE.sub(self._in_users_file, error.log) if self._origin else error.log
             raise launcher.CompileError(self.name, log) from None

@@ -68,7 +68,7 @@ def fusing(f: Callable[P, R], name: str, sees_shape: bool = False) -> Callable[P
             given = [x if type(x) is Tensor or type(x) is float else _prepared(x, device) for x in given]
             tensors = [x for x in given if isinstance(x, Tensor)]
             shape, kinds = _common_shape(tensors), _kinds(given, tensors)
-            key = *kinds, *kwargs, shape if sees_shape else None
+            key = *kinds, *kwargs, shape if sees_shape else None, local.state.closure_filter
             if (trace := traces.get(key)) is None or (numbers := trace.numbers_for(given)) is None:
                 if len(traces) >= _MAX_TRACES:
                     traces.clear()
@@ -138,6 +138,7 @@ def _apart(graph: Graph, *listeners: Listener) -> Body:
     """Put ops on this graph alone, whatever is going on around."""
     outside, local.state = local.state, State()
     local.state.graphs, local.state.listeners = (graph,), listeners
+    local.state.closure_filter = outside.closure_filter
     try:
         with _lock:
             yield

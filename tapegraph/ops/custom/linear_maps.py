@@ -13,6 +13,7 @@ from tapegraph.backend.dtypes import DType
 from tapegraph.backend.elementwise import cast, widen
 from tapegraph.engine.create import as_tensor, asarray
 from tapegraph.engine.op import Result, declares
+from tapegraph.engine.state import setting
 from tapegraph.engine.tensor import Operand, Tensor
 from tapegraph.ops.naming import recorded_as
 
@@ -101,7 +102,8 @@ def _isolated(function: Map) -> Map:
     """It may write into its input, or give the same buffer at every call."""
 
     def call(x: Array) -> Array:
-        y = function(copying.copy(x))
+        with setting("rebinding", None):  # it works on raw arrays
+            y = function(copying.copy(x))
         if not hasattr(y, "dtype"):
             raise TypeError(f"expected the function to return an array, got {type(y).__name__}")
         return devices.to_device(copying.copy(asarray(y).data), devices.device_of(x))

@@ -4,6 +4,7 @@ from tapegraph.backend import dtypes
 from tapegraph.backend.dtypes import DType
 from tapegraph.engine.create import as_tensor
 from tapegraph.engine.op import Result, as_operator, declares, op
+from tapegraph.engine.state import local
 from tapegraph.engine.tensor import Operand, Tensor
 from tapegraph.methods import arrays
 from tapegraph.ops.elementwise.compare import keep, where
@@ -24,7 +25,8 @@ def _twice_times(gy: Tensor, factor: Operand) -> Tensor:
 
 
 def _quotient_dtype(dtype: DType) -> DType:
-    return dtypes.complex64 if dtype.kind == "c" else dtypes.float32
+    real = dtypes.float32 if local.state.rebinding is None else dtypes.float64  # the second is NumPy's
+    return dtypes.complex_of(real) if dtype.kind == "c" else real
 
 
 @op(higher_order=True)

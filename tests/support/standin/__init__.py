@@ -35,12 +35,21 @@ def _modules():
     others = {name: sys.modules.pop(name) for name in _MODULES if name in sys.modules}
     sys.path.insert(0, str(PACKAGES))
     try:
-        return {name: importlib.import_module(name) for name in _MODULES}
+        return {name: _filled(importlib.import_module(name)) for name in _MODULES}
     finally:
         sys.path.remove(str(PACKAGES))
         for name in _MODULES:
             sys.modules.pop(name, None)
         sys.modules.update(others)
+
+
+def _filled(module):
+    """Put into a module the functions that it makes on demand, where `tg.differentiable` looks for them."""
+    if "__getattr__" in vars(module) and module.__name__.startswith("cupy"):
+        like = importlib.import_module(module.__name__.replace("cupyx.", "").replace("cupy", "numpy"))
+        names = [name for name in like.__all__ if callable(vars(like).get(name)) and name[0] != "_"]
+        vars(module).update({name: getattr(module, name) for name in names})
+    return module
 
 
 def _forget_devices():

@@ -1,5 +1,6 @@
 """A stand-in for CuPy. A function that is not defined here is NumPy's, run as one launch."""
 
+import builtins
 import functools
 import types
 
@@ -67,7 +68,7 @@ def get_default_memory_pool():
 
 
 def get_array_module(*args):
-    return __import__("cupy") if any(isinstance(x, ndarray) for x in args) else np
+    return __import__("cupy") if builtins.any(isinstance(x, ndarray) for x in args) else np
 
 
 def empty(shape, dtype=float, order="C"):
@@ -91,7 +92,7 @@ def ones(shape, dtype=float, order="C"):
 def array(values, dtype=None, copy=True, order="K"):
     if isinstance(values, ndarray):
         return values.astype(values.dtype if dtype is None else dtype, order, copy=copy)
-    if isinstance(values, list | tuple) and values and all(isinstance(x, ndarray) for x in values):
+    if isinstance(values, list | tuple) and values and builtins.all(isinstance(x, ndarray) for x in values):
         return compute("array", np.array, values, dtype)
     if described := getattr(values, "__cuda_array_interface__", None):
         view = np.asarray(types.SimpleNamespace(__array_interface__=described, base=values))
@@ -130,7 +131,7 @@ def take(values, indices, axis=None):
 
 def take_along_axis(values, indices, axis):
     def wrapping(values, indices):
-        return np.take_along_axis(values, indices % max(values.shape[axis], 1), axis)
+        return np.take_along_axis(values, indices % builtins.max(values.shape[axis], 1), axis)
 
     return compute("take_along_axis", wrapping, values, indices)
 

@@ -1,0 +1,6 @@
+"""`numpy.fft`, on tensors."""
+
+from tapegraph.numpy.names import dispatching
+from tapegraph.numpy.namespace import the_rest_of
+
+__getattr__ = the_rest_of("numpy.fft", dispatching)
