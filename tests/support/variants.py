@@ -31,6 +31,7 @@ SLIDING = Turns(
 GEOMETRY = Turns([*SLIDING, "Geometry<3, Tabled<2, true, 2>, Tabled<3, false, 1>, Tabled<2, true, 3>>"])
 PACKS = Turns(["4, true", "2, false", "1, true", "4, false"])
 REDUCING = Turns(["true, false", "false, false", "false, true", "true, false"])
+SPLINES = Turns(["2, 3, 4", "1, 0, 0", "3, 1, 1", "1, 5, 2", "2, 2, 3", "3, 3, 4", "2, 1, 0", "2, 4, 2"])
 
 
 def instances(*arguments):
@@ -128,6 +129,8 @@ _ARGUMENTS = {
         },
     },
     "resample.cu": {"resample": instances(WIDE, INDEX)},
+    "sampling.cu": {name: instances(WIDE, WIDE, SPLINES, INDEX) for name in ("sample", "list_terms")},
+    "lags.cu": {"lagged_products": instances(WIDE, INDEX)},
     "segments.cu": {
         "pool_segments": segment_instances(Turns(["4, 32, 4", "4, 1, 2", "1, 8, 2"]), INDEX),
         "join_pieces": segment_instances(Turns("114"), INDEX),

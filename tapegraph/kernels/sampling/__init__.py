@@ -1,0 +1,1 @@
+"""Kernels that interpolate images, and that differentiate their filters."""
