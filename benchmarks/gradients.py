@@ -73,6 +73,8 @@ class _Row:
         }
         if self.loss is programs.phase:
             contenders["HIPS autograd"] = self._run_autograd
+        if self.loss is programs.heat:
+            contenders[f"{OURS}, differentiable"] = functools.partial(self._run_ours, wrap=tg.differentiable)
         calls = (1, 1) if self.has_loop else (10, 5)
         return Workload(
             self.loss.__name__, contenders, "ms", 1e3, self.tolerance, None, *calls, shows_memory=True
@@ -82,14 +84,14 @@ class _Row:
         draw = getattr(programs, f"{self.loss.__name__}_inputs")
         return [tg.tensor(x, "float32", device) for x in draw(np.random.default_rng(0), device == "cpu")]
 
-    def _run_ours(self, device: str, speed_up: Any = None) -> Run:
+    def _run_ours(self, device: str, speed_up: Any = None, wrap: Any = lambda f: f) -> Run:
         if speed_up is tg.capture and device == "cpu":
             raise Unavailable("it needs a GPU")
         x, *data = (each.data for each in self.start(device))
         data = (
             [tg.asarray(each) for each in data] if self.loss is programs.heat else data
         )  # which writes there
-        gradient = tg.grad(lambda x: self.loss(_Library(np), x, *data))
+        gradient = tg.grad(wrap(lambda x: self.loss(_Library(np), x, *data)))
         if (
             speed_up is tg.compile
         ):  # like JAX, it fuses work on its arguments, and not NumPy's on other arrays

@@ -80,14 +80,12 @@ def test_without_a_gradient_it_gives_the_value_where_the_argument_is(name, backe
     assert_close(value, reference(name)[0], 1e-9)
 
 
-@pytest.mark.parametrize("name", ["seismic", "optics", "molecule", "registration", "mixture", "spectrum"])
-def test_with_a_gpu_argument_nothing_comes_back_to_the_host(name, standin):
-    from tests.support.standin import counting
-
-    x, f = devices.to_device(program(name).START, standin), transforms(name)["plain"]
-    with counting() as counts:
-        f(x)
-    assert counts.waits == 0 and counts.launches["kernel"] > 10
+@pytest.mark.parametrize("name", FIXED)
+def test_with_a_gpu_argument_no_array_comes_back_to_the_host(name, gpu, monkeypatch):
+    x, copied, to_host = devices.to_device(program(name).START, gpu), [], devices.to_host
+    monkeypatch.setattr(devices, "to_host", lambda array: copied.append(array) or to_host(array))
+    assert devices.is_gpu_array(transforms(name)["plain"](x)[1])
+    assert not any(map(devices.is_gpu_array, copied))
 
 
 @pytest.mark.parametrize("name", ["optics", "molecule", "mixture"])
