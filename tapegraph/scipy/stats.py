@@ -97,7 +97,8 @@ def _normal_logpdf(x: Any, loc: Any = 0, scale: Any = 1) -> Tensor:
 def _normal_pdf(x: Any, loc: Any = 0, scale: Any = 1) -> Tensor:
     z, scale = _standardised(x, loc, scale)
     z = compare.clip(z, -_UNDERFLOWS, _UNDERFLOWS)  # or an infinite one would make the derivatives NaN
-    return maths.exp(-z * z / 2 - _LOG_ROOT_2_PI) / scale
+    density: Tensor = maths.exp(-z * z / 2 - _LOG_ROOT_2_PI) / scale
+    return density
 
 
 def _normal_tail(name: str, side: int) -> Function:
