@@ -64,7 +64,7 @@ def _construct(
     else:
         raise Lacking("a tuple")
     found = _typed(found, dtype).asformat(format, copy)
-    return SparseMatrix(found._values, found._pattern, format, name.endswith("matrix"))
+    return SparseMatrix(found._values, found._pattern, format, name.endswith("matrix"), found._is_padded)
 
 
 def _typed(matrix: SparseMatrix, dtype: Any) -> SparseMatrix:
@@ -113,8 +113,8 @@ def kron(A: Any, B: Any, format: Any = None) -> Any:
     columns = np.add.outer(a.columns * b.shape[1], b.columns).ravel()
     pattern = Pattern(rows, columns, (a.shape[0] * b.shape[0], a.shape[1] * b.shape[1]))
     x, y = promoted(left._values, right._values)
-    is_matrix = left.is_matrix and right.is_matrix
-    return SparseMatrix((x[:, None] * y).ravel(), pattern, "coo", is_matrix).asformat(format)
+    is_matrix, is_padded = left.is_matrix and right.is_matrix, left._is_padded or right._is_padded
+    return SparseMatrix((x[:, None] * y).ravel(), pattern, "coo", is_matrix, is_padded).asformat(format)
 
 
 def _joined(real: Any, blocks: Any, format: Any, dtype: Any) -> SparseMatrix:

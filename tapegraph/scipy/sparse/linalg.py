@@ -72,7 +72,7 @@ def _for_solving(values: Tensor, pattern: Pattern) -> Any:
 
 
 def _operands(A: Any, b: Any) -> tuple[Tensor, Pattern, Tensor]:
-    """Return the matrix's values and pattern, and the right-hand side: a vector if it has one column."""
+    """Return the matrix's values and pattern, and `b`, which becomes a vector if it has one column."""
     device = device_for((A, b))
     matrix, b = as_sparse(A, device), as_array(b.toarray() if is_sparse(b) else b, device)
     if b.ndim not in (1, 2) or matrix.shape != (len(b), len(b)):

@@ -1,7 +1,8 @@
 """`SparseMatrix`: a pattern on the host, and a tensor with a value for each of its entries.
 
-The pattern never depends on a tensor's values. An entry that happens to be zero stays, since its derivative
-need not be zero.
+An entry that happens to be zero stays, since its derivative need not be zero. SciPy drops it from a sum, from
+a product and from a dense array. Such a result of ours is *padded*: it computes the same, but must not show
+its extra entries in `data` or `indices`.
 
 Whatever only moves entries is left to SciPy, which is given their numbers in place of their values:
 
@@ -12,14 +13,13 @@ Whatever only moves entries is left to SciPy, which is given their numbers in pl
 import functools
 import operator
 import warnings
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import scipy.sparse
 
-from tapegraph.backend import devices, dtypes
+from tapegraph.backend import devices, dtypes, recording
 from tapegraph.backend.devices import CPU, Shape
 from tapegraph.backend.dtypes import DType
 from tapegraph.engine.create import asarray
@@ -30,6 +30,7 @@ from tapegraph.ops.arrays.creation import zeros
 from tapegraph.ops.arrays.joining import concatenate
 from tapegraph.ops.matrices.solving import matrix_power
 from tapegraph.scipy.sparse.pattern import Host, Pattern, product
+from tapegraph.scipy.sparse.snapshots import entries_of, snapshot
 from tapegraph.utils.trees import map_leaves
 
 # The methods of SciPy's matrices that `lifted(matrix, other)` can answer, if `other` holds a tensor.
@@ -66,11 +67,15 @@ class SparseMatrix(HoldsTensors):
     __array_ufunc__ = None  # so that arrays and tensors leave their operators to this class
     ndim = 2
 
-    def __init__(self, values: Tensor, pattern: Pattern, format: str, is_matrix: bool) -> None:
-        self._values, self._pattern, self.format, self.is_matrix = values, pattern, format, is_matrix
+    def __init__(
+        self, values: Tensor, pattern: Pattern, format: str, is_matrix: bool, is_padded: bool = False
+    ) -> None:
+        self._values, self._pattern, self._is_padded = values, pattern, is_padded
+        self.format, self.is_matrix = format, is_matrix
 
     def _with(self, values: Tensor, pattern: Pattern | None = None, format: str = "") -> "SparseMatrix":
-        return SparseMatrix(values, pattern or self._pattern, format or self.format, self.is_matrix)
+        pattern, format = pattern or self._pattern, format or self.format
+        return SparseMatrix(values, pattern, format, self.is_matrix, self._is_padded)
 
     def _dense(self, x: Tensor) -> Tensor:
         return _as_dense_matrix(x) if self.is_matrix else x
@@ -82,13 +87,14 @@ class SparseMatrix(HoldsTensors):
     def _scipys_class(self) -> Any:
         return getattr(scipy.sparse, f"{self.format}_{'matrix' if self.is_matrix else 'array'}")
 
-    def _as_scipys(self, values: Host) -> Any:
-        entries = self._pattern.rows.copy(), self._pattern.columns.copy()
-        return self._scipys_class(scipy.sparse.coo_matrix((values, entries), self.shape))
+    def _as_scipys(self, values: Host, kept: Any = slice(None)) -> Any:
+        entries = self._pattern.rows[kept].copy(), self._pattern.columns[kept].copy()
+        return self._scipys_class(scipy.sparse.coo_matrix((values[kept], entries), self.shape))
 
     def detach(self) -> Any:
         """SciPy's own matrix, with a copy of the values."""
-        return self._as_scipys(self._values.numpy())
+        values = self._values.numpy()
+        return self._as_scipys(values, values != 0 if self._is_padded else slice(None))
 
     _on_values = detach
 
@@ -108,13 +114,13 @@ class SparseMatrix(HoldsTensors):
 
     @property
     def nnz(self) -> int:
-        return self._values.size
+        return int(np.count_nonzero(self._values.numpy())) if self._is_padded else self._values.size
 
     size = nnz
 
     @property
     def data(self) -> Tensor:
-        self._require("coo", "csr", "csc")
+        self._show_entries("coo", "csr", "csc")
         return self._values
 
     @data.setter
@@ -125,12 +131,12 @@ class SparseMatrix(HoldsTensors):
 
     @property
     def coords(self) -> tuple[Host, Host]:
-        self._require("coo")
+        self._show_entries("coo")
         return self._pattern.rows, self._pattern.columns
 
     @property
     def _compressed(self) -> Pattern:
-        self._require("csr", "csc")
+        self._show_entries("csr", "csc")
         return self._pattern if self.format == "csr" else self._pattern.T
 
     row = property(lambda self: self.coords[0])
@@ -138,9 +144,19 @@ class SparseMatrix(HoldsTensors):
     indices = property(lambda self: self._compressed.columns)
     indptr = property(lambda self: self._compressed.row_starts.copy())
 
-    def _require(self, *formats: str) -> None:
+    def _show_entries(self, *formats: str) -> None:
+        """Check the format, and make the entries those that SciPy would have."""
         if self.format not in formats:
             raise TypeError(f"expected the format {' or '.join(formats)}, got {self.format}; use asformat")
+        if self._is_padded and not (kept := self._values.numpy() != 0).all():
+            if _may_need_gradient(self._values):
+                raise ValueError(
+                    "this matrix keeps zeros that SciPy would drop, since they have gradients. Its entries "
+                    "are not SciPy's. Choose the entries yourself, as in csr_matrix((values, (i, j)))"
+                )
+            self._values, pattern = self._values[kept], self._pattern
+            self._pattern = Pattern(pattern.rows[kept], pattern.columns[kept], self.shape)
+        self._is_padded = False
 
     def __getattr__(self, name: str) -> Any:
         if name in _READERS and not is_tracked(self._values):
@@ -159,9 +175,7 @@ class SparseMatrix(HoldsTensors):
         return bool(self.detach())
 
     def __repr__(self) -> str:
-        return (
-            f"<{self.format} matrix of shape {self.shape}, with a {self.dtype} tensor of {self.nnz} values>"
-        )
+        return f"<{self.format} matrix of shape {self.shape}, with a tensor of {self.dtype} values>"
 
     # Conversions
 
@@ -235,7 +249,7 @@ class SparseMatrix(HoldsTensors):
 
     def _become(self, other: "SparseMatrix") -> None:
         other = other._in_format(self.format)
-        self._values, self._pattern = other._values, other._pattern
+        self._values, self._pattern, self._is_padded = other._values, other._pattern, other._is_padded
 
     def _assign(self, write: Callable[[Any, Host], None], value: Any) -> None:
         """Change it as `write(matrix, value)` changes SciPy's. A constant zero leaves no entry."""
@@ -263,11 +277,13 @@ class SparseMatrix(HoldsTensors):
     sort_indices = sum_duplicates
 
     def eliminate_zeros(self) -> None:
-        """Do nothing, since a zero may have a derivative."""
+        self._is_padded = True
 
     # Sums
 
-    def sum(self, axis: int | None = None, dtype: Any = None) -> Tensor:
+    def sum(self, axis: int | None = None, dtype: Any = None, out: None = None) -> Tensor:
+        if out is not None:
+            raise TypeError("sum: `out` is not honoured; assign the result")
         values = self._values.astype(np.zeros(0, self.dtype).sum(dtype=dtype).dtype, copy=False)
         if axis is None:
             return values.sum()
@@ -277,8 +293,10 @@ class SparseMatrix(HoldsTensors):
         sums = zeros(kept.shape[0], values.dtype, self.device).at[kept.rows].add(values)
         return _as_dense_matrix(sums[:, None] if axis % 2 else sums[None]) if self.is_matrix else sums
 
-    def mean(self, axis: int | None = None) -> Tensor:
-        return (self / (self.shape[0] * self.shape[1] if axis is None else self.shape[axis])).sum(axis)
+    def mean(self, axis: int | None = None, dtype: Any = None, out: None = None) -> Tensor:
+        return (self / (self.shape[0] * self.shape[1] if axis is None else self.shape[axis])).sum(
+            axis, dtype, out
+        )
 
     def trace(self, offset: int = 0) -> Any:
         return self.diagonal(offset).sum()
@@ -287,7 +305,7 @@ class SparseMatrix(HoldsTensors):
 
     def _result(self, values: Tensor, rows: Host, columns: Host, shape: Shape) -> "SparseMatrix":
         """Return the sum of those entries, in the format that SciPy gives to a result of two matrices."""
-        entries = self._with(values, Pattern(rows, columns, shape), "coo")
+        entries = SparseMatrix(values, Pattern(rows, columns, shape), "coo", self.is_matrix, is_padded=True)
         return entries._in_format("csc" if self.format == "csc" else "csr")
 
     def _of_same_shape(self, other: Any) -> "SparseMatrix":
@@ -324,7 +342,9 @@ class SparseMatrix(HoldsTensors):
     def _with_dense(self, function: Callable[[Any, Any], Tensor], other: Any) -> "SparseMatrix":
         """Apply a linear `function` to each value, and to the element of `other` that it broadcasts with."""
         if isinstance(other, int | float | complex) and not isinstance(other, np.generic):
-            return self._with(function(self._values, other))
+            return self._with(
+                function(self._values.astype(np.result_type(self.dtype, other), copy=False), other)
+            )
         values, x = promoted(self._values, as_array(other, self.device))
         if not x.ndim:
             return self._with(function(values, x))
@@ -351,7 +371,8 @@ class SparseMatrix(HoldsTensors):
     def __truediv__(self, other: Any) -> "SparseMatrix":
         if is_sparse(other):
             raise TypeError("dividing by a sparse matrix would divide by its zeros; use A.toarray()")
-        return self._with_dense(operator.truediv, other)
+        dtype = np.result_type(self.dtype, np.float64 if _is_scalar(other) else np.float32)
+        return self.astype(dtype, copy=False)._with_dense(operator.truediv, other)
 
     def __imul__(self, other: Any) -> Any:
         if not _is_scalar(other):
@@ -404,9 +425,10 @@ class SparseMatrix(HoldsTensors):
 
     def _times_sparse(self, other: "SparseMatrix") -> "SparseMatrix":
         """Pair each entry (i, k) with every entry in row k of `other`, which is canonical."""
-        a, b, starts = self._pattern, other._pattern, other.indptr
+        a, b = self._pattern, other._pattern
+        starts = np.asarray(b.row_starts)
         counts = np.diff(starts)[a.columns]
-        in_a = np.repeat(np.arange(self.nnz), counts)
+        in_a = np.repeat(np.arange(len(counts)), counts)
         in_b = np.arange(len(in_a)) + (starts[a.columns] - (np.cumsum(counts) - counts))[in_a]
         values = operator.mul(*promoted(self._values[in_a], other._values[in_b]))
         return self._result(values, a.rows[in_a], b.columns[in_b], (a.shape[0], b.shape[1]))
@@ -415,8 +437,8 @@ class SparseMatrix(HoldsTensors):
         """A mask has no gradient, so SciPy can make it."""
         return function(self.detach(), on_host(other))
 
-    __eq__ = functools.partialmethod(_compare, operator.eq)  # type: ignore[assignment]
-    __ne__ = functools.partialmethod(_compare, operator.ne)  # type: ignore[assignment]
+    __eq__ = functools.partialmethod(_compare, operator.eq)
+    __ne__ = functools.partialmethod(_compare, operator.ne)
     __lt__ = functools.partialmethod(_compare, operator.lt)
     __le__ = functools.partialmethod(_compare, operator.le)
     __gt__ = functools.partialmethod(_compare, operator.gt)
@@ -430,6 +452,11 @@ def is_sparse(x: Any) -> bool:
 
 def _is_scalar(x: Any) -> bool:
     return np.isscalar(x) or getattr(x, "shape", None) == ()
+
+
+def _may_need_gradient(x: Tensor) -> bool:
+    """Return whether it is tracked, or would be outside `no_grad`."""
+    return x.requires_grad or bool(x._node and x._node.graphs)
 
 
 def _as_dense_matrix(x: Tensor) -> Tensor:
@@ -457,43 +484,38 @@ def on_host(tree: Any) -> Any:
     return convert(tree) if is_sparse(tree) else map_leaves(convert, tree)
 
 
-def _entries(matrix: Any) -> tuple[Host, Pattern]:
-    """Return a copy of the values of SciPy's matrix, and their pattern."""
-    entries = (matrix if matrix.format in ("coo", "csc") else matrix.tocsr()).tocoo()
-    return np.array(entries.data), Pattern(entries.row, entries.col, entries.shape)
-
-
 def rearranged(function: Callable[..., Any], operands: Sequence[SparseMatrix | Tensor]) -> Any:
     """Return `function(*operands)`, for a SciPy function that moves or repeats values but never adds them."""
-    values, numbered = [], []
-    count = 0
+    values, numbered, count, is_padded = [], [], 0, False
     for x in operands:
         x = x._in_format(x.format) if isinstance(x, SparseMatrix) else x
-        numbers = np.arange(count + 1.0, count + 1 + x.size)  # 0 stands for a place without an entry
-        numbered.append(x._as_scipys(numbers) if isinstance(x, SparseMatrix) else numbers.reshape(x.shape))
         values.append(x._values if isinstance(x, SparseMatrix) else x.ravel())
-        count += x.size
+        numbers = count + 1.0 + np.arange(values[-1].size)  # 0 stands for a place without an entry
+        numbered.append(x._as_scipys(numbers) if isinstance(x, SparseMatrix) else numbers.reshape(x.shape))
+        count += len(numbers)
+        is_padded |= not isinstance(x, SparseMatrix) or x._is_padded
     found, values = function(*numbered), promoted(*values)
     table = concatenate([zeros(1, values[0].dtype, values[0].device), *values])
     if not is_sparse(found):
         picked = table[np.asarray(found, np.int64)]
         return _as_dense_matrix(picked) if isinstance(found, np.matrix) else picked
-    numbers, pattern = _entries(found)
-    return SparseMatrix(
-        table[numbers.astype(np.int64)], pattern, found.format, scipy.sparse.isspmatrix(found)
-    )
+    numbers, pattern = entries_of(found)
+    picked = table[numbers.astype(np.int64)]
+    return SparseMatrix(picked, pattern, found.format, scipy.sparse.isspmatrix(found), is_padded)
 
 
 def as_sparse(x: Any, device: str) -> SparseMatrix:
-    """Return any matrix as one of ours. Every element of a dense tensor becomes an entry."""
+    """Return any matrix as one of ours. Every element of a tracked dense tensor becomes an entry."""
     if is_sparse(x):
         return _on_device(x, device)
     if not (tensors_in(x) or devices.is_gpu_array(x)):
         return _on_device(scipy.sparse.coo_matrix(x), device)
     dense = as_array(x, device)
+    if not _may_need_gradient(dense) and recording.local.step is None:  # a captured step cannot read it
+        return _on_device(scipy.sparse.coo_matrix(np.atleast_2d(promoted(dense)[0].numpy())), device).copy()
     shape = (1, 1, *dense.shape)[-max(dense.ndim, 2) :]
     pattern = Pattern(*np.divmod(np.arange(dense.size), shape[-1]), shape)
-    return SparseMatrix(dense.flatten(), pattern, "coo", is_matrix=True)
+    return SparseMatrix(dense.flatten(), pattern, "coo", is_matrix=True, is_padded=True)
 
 
 def lifted(matrix: Any, like: Any) -> SparseMatrix:
@@ -507,38 +529,6 @@ def lifted(matrix: Any, like: Any) -> SparseMatrix:
 def _on_device(matrix: Any, device: str) -> SparseMatrix:
     if isinstance(matrix, SparseMatrix):
         return matrix if matrix.device == device else matrix._with(matrix._values.to(device))
-    values, pattern = _snapshot(matrix)
+    values, pattern = snapshot(matrix)
     array = values if device == CPU else pattern.once(device, lambda: devices.to_device(values, device))
     return SparseMatrix(asarray(array), pattern, matrix.format, not isinstance(matrix, scipy.sparse.sparray))
-
-
-# By the id of a living matrix: copies of its arrays as they last were, and its `_entries`.
-_snapshots: dict[int, tuple[list[Any], tuple[Host, Pattern]]] = {}
-_ARRAYS = {
-    "coo": ("row", "col"),
-    "csr": ("indices", "indptr"),
-    "csc": ("indices", "indptr"),
-    "dia": ("offsets",),
-}
-
-
-def _snapshot(matrix: Any) -> tuple[Host, Pattern]:
-    """Return the `_entries` of a matrix. Comparing it with the last copy spares a loop one for each step."""
-    if matrix.format not in _ARRAYS:
-        return _entries(matrix)
-    arrays = [getattr(matrix, name) for name in ("data", *_ARRAYS[matrix.format])]
-    if tensors_in(arrays):
-        raise TypeError("SciPy's own matrix cannot hold a tensor. Make one with csr_matrix((data, (i, j)))")
-    if id(matrix) in _snapshots:
-        before, (values, pattern) = _snapshots[id(matrix)]
-        if pattern.shape == matrix.shape and all(map(_is_same, arrays, before)):
-            return values, pattern
-    else:
-        weakref.finalize(matrix, _snapshots.pop, id(matrix), None)
-    entries = _entries(matrix if scipy.sparse.issparse(matrix) else matrix.get())
-    _snapshots[id(matrix)] = [each.copy() for each in arrays], entries
-    return entries
-
-
-def _is_same(a: Any, b: Any) -> bool:
-    return a.shape == b.shape and a.dtype == b.dtype and bool((a == b).all())
