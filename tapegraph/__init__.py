@@ -1,6 +1,7 @@
 """Gradients for NumPy and CuPy code and for your own CUDA kernels, on a tape that you can look at.
 
-The names in `__all__` are public, here and in the modules that it lists. Other modules are not.
+The names in `__all__` are public, here and in the modules that it lists. So are NumPy's and SciPy's names in
+`tapegraph.numpy` and `tapegraph.scipy`. Other modules are not.
 """
 
 # fmt: off

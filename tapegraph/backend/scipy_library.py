@@ -20,7 +20,7 @@ def call_on_host(name: str, *args: Any, **options: Any) -> Any:
     device = _device_of(args)
     args = map_leaves(lambda x: devices.to_host(x) if devices.is_gpu_array(x) else x, args)
     found = call(name, *args, **options)
-    return map_leaves(lambda y: devices.to_device(y[...], device) if devices.is_array(y) else y, found)
+    return map_leaves(lambda y: devices.to_device(y[...], device) if hasattr(y, "dtype") else y, found)
 
 
 def _device_of(args: Any) -> str:

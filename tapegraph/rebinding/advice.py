@@ -17,6 +17,7 @@ _FOR_A_CONVERSION = (
     "a.dot(x). For compiled code, such as Numba's, write its gradient with @tg.op. x.detach() gives the "
     "values alone"
 )
+_FOR_A_SPARSE_WRITE = "Collect the entries in lists, and make coo_matrix((values, (rows, columns))) of those"
 FOR_A_KERNEL = (
     "Under tg.differentiable this array is a tensor, which a CuPy kernel cannot take. Make it a tg.Kernel, "
     "with a second function for its gradient, or launch it inside a @tg.op. x.data is the raw array, "
@@ -34,11 +35,16 @@ def for_this_line(remedy: str | None) -> str:
         if not module.startswith(("tapegraph.", "contextlib", "functools")):
             callee = _public_name(module, frame)
         frame = frame.f_back
-    if remedy is None and callee is not None:
-        remedy = f"{callee} is not differentiated. {GIVE_IT_A_GRADIENT}"
+    is_write = any(
+        x.offset == frame.f_lasti and x.opname in _WRITES for x in dis.get_instructions(frame.f_code)
+    )
+    if remedy is None and callee is None:
+        remedy = FOR_A_WRITE if is_write else _FOR_A_CONVERSION
     elif remedy is None:
-        doing = next((x.opname for x in dis.get_instructions(frame.f_code) if x.offset == frame.f_lasti), "")
-        remedy = FOR_A_WRITE if doing in _WRITES else _FOR_A_CONVERSION
+        is_assembly = is_write and str(callee).startswith("scipy.sparse")
+        remedy = (
+            _FOR_A_SPARSE_WRITE if is_assembly else f"{callee} is not differentiated. {GIVE_IT_A_GRADIENT}"
+        )
     return f"{remedy}. It happened {source.report((), frame.f_code.co_filename, frame.f_lineno)}"
 
 

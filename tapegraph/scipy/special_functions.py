@@ -7,7 +7,7 @@ every order works. All of it is in double precision, since many of the formulas 
 import math
 from collections.abc import Callable
 
-from tapegraph.backend import devices, scipy_library
+from tapegraph.backend import scipy_library
 from tapegraph.engine.op import Result
 from tapegraph.engine.tensor import Tensor
 from tapegraph.ops.arrays.creation import full
@@ -41,7 +41,7 @@ def _evaluate(_name: str, *args: Tensor) -> Result:
     is_in_cupy = _name in _IN_CUPY and not any(map(is_complex, args))
     call = scipy_library.call if is_in_cupy else scipy_library.call_on_host
     found = call(f"special.{_name}", *[x.data for x in args])
-    y = Tensor(devices.to_device(found[...], args[0].device))  # without axes, SciPy gives a scalar
+    y = Tensor(found)
 
     def backward_by(slope: Slope) -> Callable[[Tensor], Tensor]:
         return lambda gy: gy * conjugated(slope(y, *args))

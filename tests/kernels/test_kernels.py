@@ -16,6 +16,7 @@ from tapegraph.kernels.msd.msd_plan import Architecture
 from tapegraph.kernels.pooling import fractional, pool, resample
 from tapegraph.kernels.pooling.window import adaptive, sliding
 from tapegraph.kernels.reductions import reduce, softmax
+from tapegraph.kernels.sampling import lags, sampling
 from tapegraph.kernels.segments import grouping, masks, segments
 from tapegraph.kernels.training import random, recurrent, updates
 from tests.support.helpers import FLOATS, assert_close, in_a_new_thread, leaf, strided
@@ -295,7 +296,16 @@ def run_vectors(dtype):
         yield from (vectors.convolve(a, v, *window), vectors.convolve(v, a, *window))
 
 
-WIDE_RUNS = [run_vectors, run_planes, run_dense_stack, run_recurrent]  # their ops widen 16-bit floats
+def run_sampling(dtype):
+    x, coordinates = noise((2, 5, 4, 3), dtype), noise((2, 2, 70), dtype) * 4
+    for spline in sampling.Spline(3, "mirror", (0, 1)), sampling.Spline(1, "bounded", (0, 0)):
+        y = sampling.sample(x, coordinates, spline)
+        yield from (y, sampling.spread(y, coordinates, spline, x.shape))
+    yield lags.partial_sums(noise((9, 40), dtype), noise((9, 40), dtype), (3, 4)).sum(-1)
+
+
+# Their ops widen 16-bit floats.
+WIDE_RUNS = [run_vectors, run_planes, run_dense_stack, run_recurrent, run_sampling]
 RUNS = [
     *WIDE_RUNS,
     run_pooling,

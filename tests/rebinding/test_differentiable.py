@@ -316,6 +316,10 @@ def add_in_place(x):
     u += x
 
 
+def assemble(x):
+    scipy.sparse.lil_matrix((2, 2))[0, 0] = x[0]
+
+
 def through_a_view(x):
     np.reshape(np.asarray(OLD), (3, 1))[:, 0] = x
 
@@ -326,6 +330,7 @@ def through_a_view(x):
         (set_element, r"OLD\[0\] = x", "existed before the call.*np.zeros"),
         (set_slice, r"OLD\[:2\] = x", "existed before the call"),
         (add_in_place, r"u \+= x", "array's method.*np.copy"),
+        (assemble, "lil_matrix", "coo_matrix"),
         (through_a_view, "np.reshape", "existed before the call"),
         (lambda x: np.add.at(OLD, [0], x[0]), "np.add.at", "existed before the call"),
         (lambda x: float(x[0]), "float", "Leave out float"),

@@ -60,6 +60,11 @@ def test_a_compiled_numpy_program(name, backend):
         check(name, compiled, backend)
 
 
+@pytest.mark.parametrize("name", ["gaussian_process", "kalman", "topology"])
+def test_a_program_with_solvers_compiles_on_a_cpu(name):
+    check(name, transforms(name)["compile"], "cpu")
+
+
 @pytest.mark.parametrize("how", ["plain", "checkpoint", pytest.param("compile", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", FOR_CUPY)
 def test_a_cupy_program(name, how, gpu):

@@ -1,4 +1,3 @@
-import functools
 import math
 
 import numpy as np
@@ -7,7 +6,6 @@ import scipy.special
 
 import tapegraph as tg
 from tapegraph.scipy import special
-from tests.conftest import HAS_REAL_GPU
 from tests.scipy.against_scipy import check, check_names, check_transforms, check_values, normal
 from tests.support.helpers import INF, assert_close
 
@@ -47,18 +45,6 @@ WITH_AN_ORDER = {
     "ive": ([0, 1, 2], ANY),
     "polygamma": ([0, 1, 2], ANY),
 }
-
-
-@pytest.fixture(autouse=True)
-def polygamma_on_the_standin(request, monkeypatch):
-    """The stand-in has only the special functions that are ufuncs, so it is given CuPy's polygamma."""
-    is_on_a_gpu = "device" in request.fixturenames and request.getfixturevalue("device") != "cpu"
-    if is_on_a_gpu and not HAS_REAL_GPU:
-        import cupyx.scipy.special
-        from cupy._array import compute
-
-        polygamma = functools.partial(compute, "polygamma", scipy.special.polygamma)
-        monkeypatch.setitem(vars(cupyx.scipy.special), "polygamma", polygamma)
 
 
 def slope(f, x, dtype="float64"):

@@ -1,6 +1,10 @@
-"""`cupyx.scipy.special`: SciPy's ufuncs on the stand-in's arrays."""
+"""`cupyx.scipy.special`: SciPy's functions on the stand-in's arrays."""
+
+import functools
 
 import cupy
+import numpy as np
+from cupy._array import compute
 
 
 def __getattr__(name):
@@ -8,4 +12,5 @@ def __getattr__(name):
         raise AttributeError(name)
     import scipy.special
 
-    return cupy.ufunc(getattr(scipy.special, name))
+    real = getattr(scipy.special, name)
+    return cupy.ufunc(real) if isinstance(real, np.ufunc) else functools.partial(compute, name, real)
