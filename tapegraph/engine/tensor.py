@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
+from numpy import ndarray
 
 from tapegraph.backend import devices, dtypes
 from tapegraph.backend.devices import CPU, Array, Shape, owner_of
@@ -39,7 +40,7 @@ class Tensor(ArrayMethods, WriteMethods, Conversions):
     _is_parameter = False
 
     def __init__(self, data: Array) -> None:
-        if type(data) is np.ndarray:
+        if type(data) is ndarray:
             self._device = CPU
         elif type(data) is devices.gpu_array:
             self._device = devices.gpu_names[data.data.device_id]

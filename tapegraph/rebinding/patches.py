@@ -56,11 +56,14 @@ def _importing(real: Callable[..., Any]) -> Callable[..., Any]:
     """Return an import function under which a new module's top level sees the real libraries."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        if (rebinding := local.state.rebinding) is None:
+        state, count = local.state, len(sys.modules)
+        if (rebinding := state.rebinding) is None:
             return real(*args, **kwargs)
-        count = len(sys.modules)
-        with setting("rebinding", None):
+        try:  # NumPy's C code imports all the time, and `setting` would take ten times as long
+            state.rebinding = None
             module = real(*args, **kwargs)
+        finally:
+            state.rebinding = rebinding
         if len(sys.modules) != count:
             apply(rebinding.function)
         return module
