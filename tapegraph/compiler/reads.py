@@ -25,7 +25,7 @@ import numpy as np
 from tapegraph.backend import copying, recording
 from tapegraph.backend.devices import Array, owner_of
 from tapegraph.backend.regions import Footprint
-from tapegraph.compiler.values import Value
+from tapegraph.compiler.values import ITSELF, Value
 
 # A copy keeps a view's strides, and so its kernels, if it then takes at most this many times the room.
 _MAX_GAPS = 4
@@ -87,7 +87,7 @@ class Reads:
         copy = None if self._step else _copied(array, footprint)
         value = Value.of(array if copy is None else copy)
         if isinstance(copy, np.ndarray) and owner in self._exposed:  # as a GPU's trace would have uploaded it
-            value.twin = Value.of(copy)
+            value.twin = ITSELF
         value.detail = reads[key] = Read(array, footprint, copy, value, self._count_foreign_work())
         return value
 

@@ -18,10 +18,11 @@ from tapegraph.backend.timing import Span
 from tapegraph.compiler import cuda_source, host, launching
 from tapegraph.compiler.reads import Copies, Reads
 from tapegraph.compiler.schedule import Kernel, schedule
-from tapegraph.compiler.values import Builder, Origin, Value, allocate
+from tapegraph.compiler.values import ITSELF, VIEW, Builder, Origin, Value, allocate
 
 R = TypeVar("R")
 _MAX_DONE = 16
+_MAX_KEPT = 2**23  # elements; a read by the host stores the steps that lead to it, if they have no more
 _MAX_PENDING = 8000  # values; scheduling them in batches keeps its time and memory linear in a loop's steps
 
 
@@ -38,7 +39,7 @@ class Trace:
     """`launched` lists the kernels so far, unless they are only being recorded."""
 
     def __init__(self, device: str, copies: Copies = Copies.NOTHING) -> None:
-        self.device, self.builder, self.reads = device, Builder(), Reads(copies)
+        self.device, self.builder, self.reads = device, Builder(device), Reads(copies)
         self.launched: list[Launched] = []
         self.opaque: list[Origin] = []  # the ops that ran on real arrays
         self.memories: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -71,7 +72,7 @@ class Trace:
             return self.builder.constant(array.reshape(()) if array.size else 0, array.dtype)
         if self.device == CPU:
             value = Value.of(array)
-            value.twin = Value.of(array.copy())  # since the first may be written in place
+            value.twin = ITSELF
             return value
         if (key := (array.shape, array.dtype, array.tobytes())) not in self._uploads:
             xp, step = devices.xp_on(self.device), recording.capturing()
@@ -79,14 +80,14 @@ class Trace:
             self._uploads[key].twin = Value.of(np.frombuffer(key[2], array.dtype).reshape(array.shape))
         return self._uploads[key]
 
-    @staticmethod
-    def on_host(value: Value) -> Array:
+    def on_host(self, value: Value) -> Array:
         """Return a value's elements, which broadcast to its shape, or None if they may differ in a replay."""
-        if (twin := value.twin) is None:
+        if value.twin is None:
             return None
-        if twin.operands:
-            Trace(CPU).flush([twin])
-        return twin.detail if twin.array is None else twin.array
+        trace, value = (self, value) if value.twin is ITSELF else (Trace(CPU), value.twin)
+        if value.operands:
+            trace.flush(_leading_to(value))
+        return value.detail if value.array is None else value.array
 
     def once(self, key: Any, work: Callable[[], R]) -> R:
         """Return `work()`, or what it gave for that key not long ago."""
@@ -145,3 +146,18 @@ class Trace:
         if not is_recorded:
             timer = launch.timer(inputs, addresses, outputs)
             self.launched.append(Launched(source.origins, launch.text, kernel.bytes, timer))
+
+
+def _leading_to(value: Value) -> list[Value]:
+    """Return what to store for a read by the host. A loop that reads at each step must not start over."""
+    found, pending = {value.serial: value}, [value]
+    while pending:
+        new = {
+            each.serial: each for each in pending.pop().operands if each.operands and each.serial not in found
+        }
+        found |= new
+        pending += new.values()
+    steps = [
+        found[serial] for serial in sorted(found) if found[serial].function != VIEW or serial == value.serial
+    ]
+    return steps if sum(each.size for each in steps) <= _MAX_KEPT else [value]

@@ -102,7 +102,7 @@ class Value:
         self.twin: Value | None = None
         if operands and operands[0].twin and all(each.twin for each in operands):
             twins: Any = tuple([each.twin for each in operands])
-            self.twin = Value(function, twins, dtype, shape, order, detail)
+            self.twin = ITSELF if twins[0] is ITSELF else Value(function, twins, dtype, shape, order, detail)
 
     @classmethod
     def of(cls, array: Array) -> "Value":
@@ -138,6 +138,9 @@ class Value:
         return [(each, at) for each in self.operands]
 
 
+ITSELF = Value(CONSTANT, (), dtypes.bool_, ())  # the twin of a value that is on the CPU already
+
+
 def allocate(shape: Shape, dtype: DType, order: Shape, device: str) -> Array:
     """Return an empty array whose axes lie in memory in that order."""
     array = devices.xp_on(device).ndarray(tuple([shape[axis] for axis in order]), dtype)
@@ -147,7 +150,8 @@ def allocate(shape: Shape, dtype: DType, order: Shape, device: str) -> Array:
 class Builder:
     """Makes values, simplified. It gives the same one for the same work, for as long as that is alive."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: str) -> None:
+        self._device = device
         self.origin: Origin | None = None  # of what is made next
         self.count = 0
         self._known: weakref.WeakValueDictionary[Any, Value] = weakref.WeakValueDictionary()
@@ -176,7 +180,7 @@ class Builder:
             exact = np.asarray(number, dtype)
         if (found := self._known.get(key := (dtype, exact.tobytes()))) is None:
             found = self._known[key] = Value(CONSTANT, (), dtype, (), detail=exact)
-            found.twin = Value(CONSTANT, (), dtype, (), detail=exact)
+            found.twin = ITSELF if self._device == CPU else Value(CONSTANT, (), dtype, (), detail=exact)
         return found
 
     def copy(self, x: Value, shape: Shape, order: Shape) -> Value:

@@ -9,7 +9,7 @@ import numpy as np
 from tapegraph.backend import devices
 from tapegraph.engine.create import as_tensor, asarray, device_among, from_array, tensor
 from tapegraph.engine.record import Definition, Place, position_of
-from tapegraph.engine.state import is_tracked
+from tapegraph.engine.state import is_tracked, local
 from tapegraph.engine.tensor import Operand, Tensor
 from tapegraph.utils import settings
 from tapegraph.utils.settings import Kept
@@ -77,6 +77,8 @@ def adopt(definition: Definition, args: Any, kwargs: dict[str, Any]) -> tuple[An
         needs_copy = definition.shares_memory or not definition.keeps_nothing
         args = [x if type(x) is Tensor else from_array(x, needs_copy) for x in args]
         return args, kwargs, args, None
+    if (rebinding := local.state.rebinding) is not None:  # NumPy code takes a list of numbers for an array
+        args = [rebinding.stacked(x) if _is_one_operand(definition, i) else x for i, x in enumerate(args)]
     if kwargs and not PLAIN.issuperset(map(type, members(kwargs.values()))):
         bound = definition.signature.bind(*args, **kwargs)
         bound.apply_defaults()

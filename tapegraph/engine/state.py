@@ -128,6 +128,13 @@ def known_values(x: Tensor) -> Array:
     return None if (tracer := local.state.tracer) is None else tracer.known_values(x)
 
 
+def refused(error: Exception) -> Exception:
+    """Return an error for a gradient that would be dropped. It is noted, as the user may catch it."""
+    if (rebinding := local.state.rebinding) is not None:
+        rebinding.refusals.append(str(error))
+    return error
+
+
 def library_on(device: str) -> Any:
     """Return the module, such as NumPy or CuPy, that is to make a new tensor's array."""
     return xp_on(device) if (tracer := local.state.tracer) is None else tracer.library(device)

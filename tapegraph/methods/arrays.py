@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 import tapegraph as tg
-from tapegraph.backend import devices, dtypes
+from tapegraph.backend import copying, devices, dtypes
 from tapegraph.engine.state import local
+from tapegraph.methods.conversions import Conversions
 
 if TYPE_CHECKING:
     from tapegraph.backend.devices import Array, Shape
@@ -42,7 +43,7 @@ _USUAL_OPERANDS: set[type] = {int, float, complex, np.ndarray}  # and the tensor
 class ArrayMethods:
     __slots__ = ()
     __array_priority__ = 100  # so that NumPy's subclasses leave `array + tensor` to us
-    __hash__ = object.__hash__
+    __hash__ = Conversions.__hash__  # which defining `__eq__` would drop
 
     if TYPE_CHECKING:
         _array: Array
@@ -119,14 +120,12 @@ class ArrayMethods:
         """Whether it lies in memory in row-major order, without gaps."""
         return bool(self._array.flags.c_contiguous)
 
-    def tolist(self) -> Any:
-        """The values as nested lists of Python numbers, or as one number if it has no axes."""
-        return self.numpy().tolist()
-
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
         for x in args:
             if type(x) not in _USUAL_OPERANDS and hasattr(x, "__array_ufunc__") and not takes(x):
-                return NotImplemented
+                if type(x) is not np.matrix:
+                    return NotImplemented
+                return tg.numpy.matrices.as_for_matrices(getattr(ufunc, method), *args, **kwargs)
         result = tg.numpy.protocols.call_ufunc(ufunc, method, args, kwargs)
         if (tracer := local.state.tracer) is not None:
             tracer.note_raw([result], [args, kwargs])
@@ -134,8 +133,11 @@ class ArrayMethods:
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         for kind in types:
-            if kind not in _USUAL_OPERANDS and not devices.is_array_like(kind):
-                return NotImplemented
+            if kind not in _USUAL_OPERANDS:
+                if kind is tg.numpy.matrices.Matrix or (kind is np.matrix and local.state.rebinding):
+                    return tg.numpy.matrices.as_for_matrices(function, *args, **kwargs)
+                if not devices.is_array_like(kind):
+                    return NotImplemented
         result = tg.numpy.protocols.call_function(self, function, args, kwargs)
         if (tracer := local.state.tracer) is not None:
             tracer.note_raw([result], [self, args, kwargs])
@@ -295,13 +297,18 @@ class ArrayMethods:
 
     def copy(self, order: str = "C") -> Tensor:
         """A copy, which passes its gradient back. It is row-major, unless NumPy's `order` says otherwise."""
-        return tg.copy(self) if order == "C" or not self._is_by_columns(order) else tg.copy(self.T).T
+        if order == "C":
+            return tg.copy(self)
+        axes = self._axes_in(order)
+        return tg.permute(tg.copy(tg.permute(self, axes)), copying.inverse(axes))
 
-    def _is_by_columns(self, order: str) -> bool:
+    def _axes_in(self, order: str) -> Shape:
+        """Return the axes from outermost to innermost, in one of NumPy's orders."""
         tg.ops.checks.require_choice(order := order.upper(), "order", ("C", "F", "A", "K"))
-        return order == "F" or (
-            order != "C" and not self.is_contiguous() and self._array.T.flags.c_contiguous
-        )
+        if order == "K":
+            return tuple(sorted(range(self.ndim), key=lambda axis: -abs(self.strides[axis])))
+        is_by_columns = order == "A" and not self.is_contiguous() and self._array.T.flags.c_contiguous
+        return tuple(range(self.ndim)[:: -1 if order == "F" or is_by_columns else 1])
 
     def as_contiguous(self) -> Tensor:
         """This tensor in row-major order, copied only if it is not."""
@@ -309,7 +316,7 @@ class ArrayMethods:
 
     def ravel(self, order: str = "C") -> Tensor:
         """All the elements along one axis: a view if they lie in NumPy's `order`, and otherwise a copy."""
-        return tg.ravel(self) if order == "C" else tg.ravel(self.T if self._is_by_columns(order) else self)
+        return tg.ravel(self if order == "C" else tg.permute(self, self._axes_in(order)))
 
     def flatten(self, start_axis: int | str = 0, end_axis: int = -1, *, order: str = "C") -> Tensor:
         """Merge the axes from `start_axis` to `end_axis`, both included. By default that gives a copy.
@@ -327,7 +334,11 @@ class ArrayMethods:
     def reshape(self, *shape: int | Sequence[int], order: str = "C") -> Tensor:
         """The same elements in a new shape, with at most one -1. Copies only if the strides force it."""
         y = tg.reshape(self, shape[0] if len(shape) == 1 else shape)  # type: ignore[arg-type]
-        return y if order == "C" or not self._is_by_columns(order) else tg.reshape(self.T, y.shape[::-1]).T
+        if order == "C":
+            return y
+        tg.ops.checks.require_choice(order.upper(), "order", ("C", "F", "A"))
+        is_by_columns = order in "Ff" or self._axes_in(order) != self._axes_in("C")
+        return tg.reshape(self.T, y.shape[::-1]).T if is_by_columns else y
 
     def permute(self, *axes: int | Shape) -> Tensor:
         """A view whose axis i is this tensor's axis `axes[i]`."""
@@ -357,7 +368,9 @@ class ArrayMethods:
 
     def dot(self, other: Operand) -> Tensor:
         """NumPy's `dot`, which for matrices is `@`."""
-        return tg.dot(self, other)
+        return tg.dot(
+            self, other if (rebinding := local.state.rebinding) is None else rebinding.stacked(other)
+        )
 
     def conj(self) -> Tensor:
         """The complex conjugate."""
@@ -455,8 +468,10 @@ for _name in _ELSEWHERE:  # a `__getattr__` would slow every attribute of every 
 
 def takes(value: object) -> bool:
     """Return whether an operator can make an operand of it. If not, Python asks that value's own method."""
-    if type(value) in _USUAL_OPERANDS or type(value) is devices.gpu_array or _is_operand(value):
+    if type(value) in _USUAL_OPERANDS or type(value) is devices.gpu_array:
         return True
+    if _is_operand(value):  # NumPy code means a matrix product by a matrix's `*`
+        return type(value) is not np.matrix or local.state.rebinding is None
     if getattr(type(value), "__array_ufunc__", ...) is None:  # NumPy's sign that a type wants to be asked
         return False
     is_numbers = isinstance(value, Number | Sequence) and not isinstance(value, str | bytes)

@@ -5,6 +5,8 @@
 
 from __future__ import annotations
 
+import sys
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,7 +15,7 @@ import tapegraph as tg
 from tapegraph.backend import devices, dlpack, dtypes
 from tapegraph.backend.devices import CPU, Array
 from tapegraph.backend.elementwise import cast
-from tapegraph.engine.state import is_tracked, known_values, local
+from tapegraph.engine.state import is_tracked, known_values, local, refused
 
 if TYPE_CHECKING:
     from tapegraph.engine.tensor import Operand, Tensor
@@ -32,6 +34,17 @@ _FOR_AN_ARRAY = (
 class Conversions:
     __slots__ = ()
 
+    def _set_class(self, kind: type) -> None:
+        vars(object)["__class__"].__set__(self, kind)
+
+    if not TYPE_CHECKING:
+        __class__ = property(type, _set_class)
+
+    @staticmethod
+    def _claim_class(getter: Callable[[Any], type]) -> None:
+        """Let a function give `__class__`. Setting the class's attribute instead would slow its lookups."""
+        vars(Conversions)["__class__"].__init__(getter, Conversions._set_class)
+
     def numpy(self: Tensor) -> np.ndarray[Any, Any]:
         """A copy on the host."""
         host = self._on_host()
@@ -44,11 +57,44 @@ class Conversions:
         return self.numpy()
 
     def item(self: Tensor) -> Any:
-        """The only element, as a Python number."""
+        """The only element, as a Python number. Under `differentiable`, a tracked one stays a tensor."""
+        if self.size == 1 and (rebinding := local.state.rebinding) and rebinding.keeps_gradient(self):
+            return self[(0,) * self.ndim]
         if self.size != 1:
             self._before_host_read()  # which may have a better reason to refuse
             raise ValueError(f"item: expected one element, got shape {self.shape}")
         return self._on_host().item()
+
+    def tolist(self: Tensor) -> Any:
+        """The values as nested lists of what `item` gives, or as one such number if it has no axes."""
+        if (rebinding := local.state.rebinding) and rebinding.keeps_gradient(self):
+            return _as_lists(self)
+        return self.numpy().tolist()
+
+    def __hash__(self: Tensor) -> int:
+        """It goes by identity. But NumPy code may use a constant scalar as a key."""
+        rebinding = local.state.rebinding
+        if (
+            rebinding
+            and not self.ndim
+            and not is_tracked(self)
+            and rebinding.is_called_by_user(sys._getframe(1))
+        ):
+            return hash(self.item())
+        return object.__hash__(self)
+
+    @property
+    def __deepcopy__(self: Tensor) -> Any:
+        """NumPy code gets a copy that keeps the gradient. For any other, `__reduce__` decides."""
+        if local.state.rebinding is None or self._is_parameter or not is_tracked(self):
+            raise AttributeError("__deepcopy__")
+        return lambda memo: self.copy("K")
+
+    def __copy__(self: Tensor) -> Any:
+        if hasattr(self, "__deepcopy__"):
+            return self.copy("K")
+        make, arguments = self.__reduce__()[:2]
+        return make(*arguments)
 
     def __bool__(self: Tensor) -> bool:
         if self.size != 1:
@@ -60,10 +106,17 @@ class Conversions:
         self._require_untracked("converting to an array", _FOR_AN_ARRAY)
         if copy is False and self._device != CPU:
             raise ValueError(f"a tensor on {self._device} cannot become a NumPy array without a copy")
-        return np.array(self._on_host(), dtype=dtype, copy=copy)
+        host, state = self._on_host(), local.state
+        if state.tracer is not None and self._device == CPU:  # it may be a copy, and a write would be lost
+            host = host.view()
+            host.flags.writeable = False
+        if state.rebinding is not None and self.dtype in (dtypes.INEXACT - {dtypes.bfloat16}):
+            host = state.rebinding.lend(self, host)
+        return np.array(host, dtype=dtype, copy=copy)
 
     def __float__(self: Tensor) -> float:
-        self._require_untracked("float()", _FOR_A_NUMBER)
+        if not ((rebinding := local.state.rebinding) and rebinding.is_formatting(sys._getframe(1))):
+            self._require_untracked("float()", _FOR_A_NUMBER)
         return float(self.item())
 
     def __complex__(self: Tensor) -> complex:
@@ -111,7 +164,7 @@ class Conversions:
         if is_tracked(self):
             if (rebinding := local.state.rebinding) is not None:
                 remedy = rebinding.advice(None if "tg.differentiable" in remedy else remedy)
-            raise RuntimeError(f"{conversion} would drop the gradient of a tracked tensor. {remedy}")
+            raise refused(RuntimeError(f"{conversion} would drop the gradient of a tracked tensor. {remedy}"))
         tg.engine.guards.warn_if_tracked_elsewhere(self, local.state)
 
     def _conform(self: Tensor, values: Operand, converts: bool = True) -> Array:
@@ -126,3 +179,7 @@ class Conversions:
             return array
         dtypes.require_same_field(array.dtype, self.dtype)
         return cast(array, self.dtype)
+
+
+def _as_lists(x: Tensor) -> Any:
+    return [_as_lists(each) for each in x] if x.ndim else x[()]

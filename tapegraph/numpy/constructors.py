@@ -54,6 +54,7 @@ def full(shape: Any, fill_value: Any, dtype: Any = None, order: str = "C", **pla
     if tensors_in(fill_value):
         fill_value = as_array(fill_value, _device(place.get("device"), place.get("like"), fill_value))
         x = tg.empty(shape, _supported(fill_value.dtype if dtype is None else dtype), fill_value.device)
+        x = x if order == "C" else x.copy(order)
     else:
         x = _blank("empty", shape, np.asarray(fill_value).dtype if dtype is None else dtype, order, **place)
     x[...] = fill_value
@@ -68,6 +69,7 @@ def full_like(a: Any, fill_value: Any, *args: Any, device: Any = None, **options
 def _converted(
     values: Any, dtype: Any, copy: bool | None, order: str | None, device: Any, like: Any, ndmin: int = 0
 ) -> Tensor:
+    values = values._as_array() if isinstance(values, namespace.HoldsTensors) else values
     x = as_array(values, _device(device, like, values))
     x = x if dtype is None or x.dtype == np.dtype(dtype) else x.astype(_supported(dtype))
     if order in ("C", "F") and not (x if order == "C" else x.T).is_contiguous():
@@ -176,7 +178,7 @@ class _Grid:
 
 
 def vectorize(pyfunc: Any = None, otypes: Any = None, *more: Any, **options: Any) -> Any:
-    """Call the function on each element in turn, as NumPy's does, and stack the results."""
+    """Call the function on each element in turn, and stack the results in the first one's dtype."""
     if pyfunc is None or more or options.keys() - {"doc", "cache"}:
         return np.vectorize(pyfunc, otypes, *more, **options)
 
@@ -191,12 +193,16 @@ def vectorize(pyfunc: Any = None, otypes: Any = None, *more: Any, **options: Any
         ]
         is_several = bool(found) and type(found[0]) is tuple
         results = [
-            BY_NAME["array"](list(each), otypes[i] if otypes else None).reshape(shape)
+            BY_NAME["array"](list(each), otypes[i] if otypes else _dtype_of(each[0])).reshape(shape)
             for i, each in enumerate(zip(*found, strict=True) if is_several else [found])
         ]
         return tuple(results) if is_several else results[0]
 
     return call
+
+
+def _dtype_of(x: Any) -> Any:
+    return x.dtype if hasattr(x, "dtype") else np.asarray(x).dtype
 
 
 def _answer(name: str, ours: Function, always: bool = False) -> Function:
@@ -217,6 +223,7 @@ BY_NAME: dict[str, Any] = {
     "asanyarray": _answer("asanyarray", asarray),
     "ascontiguousarray": _answer("ascontiguousarray", functools.partial(_laid_out, "C")),
     "asfortranarray": _answer("asfortranarray", functools.partial(_laid_out, "F")),
+    "from_dlpack": _answer("from_dlpack", asarray),
     "c_": _Joiner(np.c_),
     "mgrid": _Grid(np.mgrid),
     "ogrid": _Grid(np.ogrid),

@@ -11,7 +11,7 @@ import numpy as np
 
 from tapegraph.backend import devices, dtypes
 from tapegraph.engine.tensor import Tensor
-from tapegraph.numpy import constructors, promotion, table, tracked_only
+from tapegraph.numpy import constructors, matrices, promotion, table, tracked_only
 from tapegraph.numpy.namespace import (
     Function,
     adopted,
@@ -19,15 +19,17 @@ from tapegraph.numpy.namespace import (
     as_array,
     device_for,
     is_scalar,
+    tensors_in,
     the_rest_of,
 )
-from tapegraph.utils.trees import leaves_of
+from tapegraph.utils.trees import leaves_of, map_leaves
 
 _LISTS = {list, tuple}
+_WRITING_TEXT = "array2string", "array_repr", "array_str", "savetxt"  # for which the values suffice
 _METHODS = "accumulate", "at", "outer", "reduce", "reduceat"
 
 
-def _stacked(value: Any) -> Any:
+def stacked(value: Any) -> Any:
     """Return a list that holds float tensors as one tensor. Any other, such as a shape, stays as it is."""
     if type(value) in _LISTS and any(
         isinstance(x, Tensor) and x.dtype in dtypes.INEXACT for x in leaves_of(value)
@@ -44,9 +46,9 @@ def dispatching(real: Any, name: str) -> Any:
 
     def call(*args: Any, **kwargs: Any) -> Any:
         if real in table.JOINING and args and type(args[0]) in _LISTS:
-            args = ([_stacked(each) for each in args[0]], *args[1:])
+            args = ([stacked(each) for each in args[0]], *args[1:])
         elif real not in table.NESTED and not _LISTS.isdisjoint(map(type, args)):
-            args = tuple(map(_stacked, args))
+            args = tuple(map(stacked, args))
         if (device := kwargs.pop("device", None)) is not None:  # NumPy itself takes only "cpu"
             return as_array(call(*args, **kwargs), devices.resolve(device))
         result = promoted(*args, **kwargs)
@@ -63,7 +65,9 @@ class Ufunc:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not _LISTS.isdisjoint(map(type, args)):
-            args = tuple(map(_stacked, args))
+            args = tuple(map(stacked, args))
+        if not matrices.KINDS.isdisjoint(map(type, args)) and tensors_in(args):
+            return matrices.as_for_matrices(self._real, *args, **kwargs)
         result = self._real(*promotion.for_ufunc(self._real, args), **kwargs)
         return result if type(result) is Tensor else adopted(result, (args, kwargs))
 
@@ -107,12 +111,20 @@ def _isscalar(element: Any) -> bool:
     return is_scalar(element) if isinstance(element, Tensor) else np.isscalar(element)
 
 
+def _on_detached(real: Function, *args: Any, **kwargs: Any) -> Any:
+    args, kwargs = map_leaves(lambda x: x.numpy() if isinstance(x, Tensor) else x, (args, kwargs))
+    return real(*args, **kwargs)
+
+
 def _piecewise(x: Any, *args: Any, **kwargs: Any) -> Tensor:
     return tracked_only.piecewise(as_array(x, device_for((x, args))), *args, **kwargs)
 
 
 OWN: dict[str, Function] = {
     "__array_namespace_info__": _NamespaceInfo,
+    "asmatrix": matrices.Constructor(np.asmatrix),
+    "matrix": matrices.Constructor(np.matrix),
+    **{name: functools.partial(_on_detached, getattr(np, name)) for name in _WRITING_TEXT},
     "isscalar": _isscalar,
     "ndarray": ndarray,
     "piecewise": answering(np.piecewise, "np.piecewise", _piecewise, always=True),

@@ -15,7 +15,7 @@ import numpy as np
 from tapegraph.backend import devices, dtypes
 from tapegraph.backend.devices import CPU, Array, owner_of
 from tapegraph.engine.create import as_tensor, device_among, tensor
-from tapegraph.engine.state import is_tracked, local
+from tapegraph.engine.state import is_tracked, local, refused
 from tapegraph.engine.tensor import Tensor
 from tapegraph.ops.arrays.indexing import zero_d_arrays
 from tapegraph.ops.arrays.joining import stack
@@ -38,6 +38,9 @@ class HoldsTensors:
 
     def _tensors(self) -> list[Tensor]:
         raise NotImplementedError
+
+    def _as_array(self) -> Tensor:
+        raise TypeError("expected a dense array, got a sparse matrix; use its toarray()")
 
     def _on_values(self) -> Any:
         """Return the real library's object, with these values, on the host."""
@@ -62,6 +65,8 @@ def device_for(tree: Any = None) -> str:
 
 def as_array(value: Any, device: str) -> Tensor:
     """Return `np.asarray(value)` as a tensor. Lists may hold tensors, and numbers get NumPy's dtypes."""
+    if isinstance(value, HoldsTensors):
+        value = value._as_array()
     if isinstance(value, Tensor):
         return value.to(device) if value._device != device else value
     if not (isinstance(value, list | tuple) and (known := tensors_in(value))):
@@ -93,6 +98,8 @@ def _adopted_array(array: Array, given: Any, device: str) -> Any:
         return array  # such as a masked array, or strings
     for x in leaves_of(given):
         if isinstance(x, Tensor) and owner_of(x._array) is owner and array.dtype in dtypes.INEXACT:
+            if state.rebinding is not None:
+                state.rebinding.settle(array)
             return x._view(array)
         if devices.is_array(x) and not isinstance(x, np.generic) and owner_of(x) is owner:
             return array  # a view of a raw array, which must go on sharing its memory
@@ -127,10 +134,8 @@ def noted_raw(result: Any, given: Any) -> Any:
 
 def require_untracked(name: str, tensors: list[Tensor], cure: str) -> None:
     if any(map(is_tracked, tensors)):
-        raise TypeError(
-            f"{name} is not differentiated, and would drop the gradient of a tracked tensor. {cure}. "
-            f"It was called {source.here(())}"
-        )
+        fault = f"{name} is not differentiated, and would drop the gradient of a tracked tensor"
+        raise refused(TypeError(f"{fault}. {cure}. It was called {source.here(())}"))
 
 
 def on_values(function: Function, name: str, args: Any, kwargs: dict[str, Any], cure: str) -> Any:

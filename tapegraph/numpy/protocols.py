@@ -17,7 +17,7 @@ import numpy as np
 
 from tapegraph.backend import devices
 from tapegraph.engine.create import tensor
-from tapegraph.engine.state import is_tracked, local
+from tapegraph.engine.state import is_tracked, local, refused
 from tapegraph.engine.tensor import Tensor
 from tapegraph.numpy import keywords, table, tracked_only, writing
 from tapegraph.numpy.namespace import GIVE_IT_A_GRADIENT, on_values
@@ -218,7 +218,7 @@ def _with_keyword(name: str, function: Any, args: list[Any], options: dict[str, 
         cure = _FOR_OUT if keyword == "out" else "Leave it out, or pass x.detach() for the values alone"
         if (rebinding := local.state.rebinding) is not None:
             cure = rebinding.advice(rebinding.FOR_A_WRITE if keyword == "out" else cure)
-        raise TypeError(f"{name}: `{keyword}` is not honoured for a tracked tensor. {cure}")
+        raise refused(TypeError(f"{name}: `{keyword}` is not honoured for a tracked tensor. {cure}"))
     return result
 
 

@@ -1,5 +1,12 @@
 """`numpy.random`, whose functions draw NumPy's numbers and give them as tensors."""
 
-from tapegraph.numpy.namespace import the_rest_of
+import functools
 
-__getattr__ = the_rest_of("numpy.random")
+import numpy as np
+
+from tapegraph.numpy.namespace import the_rest_of
+from tapegraph.numpy.sampling import RandomState as RandomState
+from tapegraph.numpy.sampling import default_rng as default_rng
+from tapegraph.numpy.sampling import drawing
+
+__getattr__ = the_rest_of("numpy.random", functools.partial(drawing, np.random))

@@ -166,12 +166,36 @@ def polyfit(
     return coefficients, (spread if y.ndim == 1 else spread[..., None]) * variance
 
 
+def geomspace(start: Any, stop: Any, num: int = 50, endpoint: bool = True) -> Any:
+    start, stop = map(inexact, _arrays(start, stop))
+    shares = np.linspace(0, 1, num, endpoint).reshape(-1, *[1] * len(broadcast_shape([start, stop])))
+    return start * (stop / start) ** shares
+
+
+def ediff1d(ary: Any, to_end: Any = None, to_begin: Any = None) -> Tensor:
+    x, before, after = _arrays(ary, *[[] if each is None else each for each in (to_begin, to_end)])
+    return tg.concatenate([before.ravel().astype(x.dtype), tg.diff(x.ravel()), after.ravel().astype(x.dtype)])
+
+
+def partition(a: Tensor, kth: Any, axis: int | None = -1) -> Tensor:
+    """On each side of the k-th element, the order is that of `argpartition`."""
+    return tg.take_along_axis(a, np.argpartition(a.numpy(), kth, axis), axis)
+
+
+def real_if_close(a: Tensor, tol: float = 100) -> Tensor:
+    return a if np.iscomplexobj(np.real_if_close(a.numpy(), tol)) else a.real
+
+
 def eigvals(a: Tensor) -> Tensor:
     return factors.eig(a).eigenvalues
 
 
 # By the name that `table.name_of` gives.
 BY_NAME: dict[str, Function] = {
+    "np.ediff1d": named(ediff1d),
+    "np.geomspace": named(geomspace),
+    "np.partition": named(partition),
+    "np.real_if_close": named(real_if_close),
     "np.histogram": named(histogram),
     "np.logspace": named(logspace),
     "np.piecewise": named(piecewise),

@@ -1,6 +1,5 @@
 """What to tell a user whose code, under `tg.differentiable`, would have dropped a gradient."""
 
-import dis
 import sys
 from types import FrameType
 
@@ -9,13 +8,14 @@ from tapegraph.rebinding import users_code
 from tapegraph.utils import source
 
 FOR_A_WRITE = (
-    "The array that it is written into is a raw one, which existed before the call or came from such an "
-    "array's method. Make it inside the function, with np.zeros or np.copy, or pass it as an argument"
+    "The array that it is written into is a raw one: it existed before the call, came from such an array or "
+    "from an older random generator, or does not hold floats. Make it inside the function, with np.zeros or "
+    "np.copy, or pass it as an argument"
 )
 _FOR_A_CONVERSION = (
-    "Leave out float(), complex() and np.float64(), and write a @ x or np.dot(a, x) for a raw array's "
-    "a.dot(x). For compiled code, such as Numba's, write its gradient with @tg.op. x.detach() gives the "
-    "values alone"
+    "Something on this line needs plain numbers. Leave out float(), complex() and np.float64(). Beside a raw "
+    "array a, write a @ x for a.dot(x), and np.array([...]) for a list. Give compiled code, such as Numba's, "
+    "a gradient with @tg.op. x.detach() gives the values alone"
 )
 _FOR_A_SPARSE_WRITE = "Collect the entries in lists, and make coo_matrix((values, (rows, columns))) of those"
 FOR_A_KERNEL = (
@@ -35,13 +35,11 @@ def for_this_line(remedy: str | None) -> str:
         if not module.startswith(("tapegraph.", "contextlib", "functools")):
             callee = _public_name(module, frame)
         frame = frame.f_back
-    is_write = any(
-        x.offset == frame.f_lasti and x.opname in _WRITES for x in dis.get_instructions(frame.f_code)
-    )
+    is_write = getattr(users_code.instruction_of(frame), "opname", None) in _WRITES
     if remedy is None and callee is None:
         remedy = FOR_A_WRITE if is_write else _FOR_A_CONVERSION
     elif remedy is None:
-        is_assembly = is_write and str(callee).startswith("scipy.sparse")
+        is_assembly = str(callee).startswith("scipy.sparse") and (is_write or "linalg" not in str(callee))
         remedy = (
             _FOR_A_SPARSE_WRITE if is_assembly else f"{callee} is not differentiated. {GIVE_IT_A_GRADIENT}"
         )

@@ -7,14 +7,14 @@ from typing import Any, ParamSpec
 import numpy as np
 
 from tapegraph.backend import devices, dtypes
-from tapegraph.backend.devices import Array
 from tapegraph.engine.create import asarray, device_among
 from tapegraph.engine.state import is_tracked, local
 from tapegraph.engine.tensor import Tensor
 from tapegraph.numpy.namespace import HoldsTensors, as_numpys, device_for, is_scalar
-from tapegraph.rebinding import advice, patches, users_code
+from tapegraph.rebinding import advice, users_code
+from tapegraph.rebinding.hook import Rebinding
 from tapegraph.rebinding.host_arrays import IntegerArray
-from tapegraph.utils.contexts import Body, restoring
+from tapegraph.utils import source
 from tapegraph.utils.trees import leaves_of, map_leaves
 
 P = ParamSpec("P")
@@ -37,71 +37,40 @@ def differentiable(f: Callable[P, Any]) -> Callable[P, Any]:
     if not callable(f):
         raise TypeError(f"differentiable: expected a function, got {type(f).__name__}")
     users_code.admit(f)
-    rebinding = Rebinding(f)
 
     @functools.wraps(f, updated=())
     def call(*args: P.args, **kwargs: P.kwargs) -> Any:
         given = leaves_of((args, kwargs))
         device = device_among(given) or device_for()
         if local.state.rebinding is not None or any(isinstance(x, Tensor) for x in given):
-            return _call_rebound(rebinding, device, args, kwargs)
+            return _call_rebound(f, device, args, kwargs)
         # While a graph records, a raw argument stays raw: no gradient could follow a write into it.
         wrap = functools.partial(_sharing, None if local.state.graphs else device)
         named = {key: wrap(x) for key, x in kwargs.items()}
-        return map_leaves(_exported, _call_rebound(rebinding, device, list(map(wrap, args)), named))
+        return map_leaves(_exported, _call_rebound(f, device, list(map(wrap, args)), named))
 
     vars(call)["_is_differentiable"] = True  # so a transform may give it tensors for all its float arrays
     return call
 
 
-class Rebinding:
-    """What `State.rebinding` is, while `function` runs."""
-
-    FOR_A_WRITE = advice.FOR_A_WRITE
-    advice = staticmethod(advice.for_this_line)
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.function = function
-
-    @restoring
-    def entered(self, device: str | None) -> Body:
-        state, token = local.state, object()
-        before = state.rebinding, state.array_device, state.is_numpy_code
-        try:
-            patches.acquire(token, self.function)
-            state.rebinding, state.array_device, state.is_numpy_code = self, device, True
-            yield
-        finally:
-            try:
-                state.rebinding, state.array_device, state.is_numpy_code = before
-                patches.release(token)
-            except KeyboardInterrupt:
-                state.rebinding, state.array_device, state.is_numpy_code = before
-                patches.release(token)
-                raise
-
-    def wants_tensor(self, dtype: dtypes.DType) -> bool:
-        """Return whether a new array of that dtype is to be a tensor."""
-        return dtype in dtypes.INEXACT and not users_code.is_filling_a_cache()
-
-    def kept_raw(self, array: Array) -> Array:
-        """Return what the user's code gets for a new array that is not to be a tensor."""
-        is_ours = type(array) is np.ndarray and not users_code.is_filling_a_cache()
-        return array.view(IntegerArray) if is_ours else array
-
-
-def _call_rebound(rebinding: Rebinding, device: str, args: Any, kwargs: dict[str, Any]) -> Any:
+def _call_rebound(f: Callable[..., Any], device: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    rebinding = Rebinding(f)
     try:
         with rebinding.entered(device):
-            return rebinding.function(*args, **kwargs)
-    except ValueError as error:
-        if "would drop the gradient" in str(error.__cause__):  # NumPy's own words for it name no cause
-            raise error.__cause__ from None  # type: ignore[misc]
-        raise
-    except TypeError as error:
+            result = f(*args, **kwargs)
+    except Exception as error:
+        if isinstance(error, ValueError) and str(error.__cause__) in rebinding.refusals:
+            raise error.__cause__ from None  # type: ignore[misc]  # NumPy's own words for it name no cause
         if str(error).startswith("Unsupported type") and "Tensor" in str(error):
             error.args = (f"{error}. {advice.FOR_A_KERNEL}",)
+        elif rebinding.refusals and not str(error).endswith(rebinding.refusals[-1]):
+            error.add_note(f"Before that, this error was caught: {rebinding.refusals[-1]}")
         raise
+    if rebinding.refusals:
+        source.warn(
+            f"the function caught this error, so it may have taken another path: {rebinding.refusals[0]}"
+        )
+    return result
 
 
 def _sharing(device: str | None, x: Any) -> Any:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from tapegraph.engine.state import local
+from tapegraph.numpy import names
 from tapegraph.numpy.namespace import adopted
 from tapegraph.rebinding import users_code
 
@@ -24,6 +25,10 @@ class IntegerArray(np.ndarray[Any, Any]):
         array = np.ndarray.astype(self, *args, **kwargs)
         return self if array is self else _for_the_caller(array)
 
+    def dot(self, other: Any, *out: Any) -> Any:
+        is_ours = local.state.rebinding is not None and users_code.is_users_frame(sys._getframe(1))
+        return (names.find("dot") if is_ours else np.dot)(np.asarray(self), other, *out)
+
     def __repr__(self) -> str:
         return repr(np.asarray(self))
 
@@ -32,5 +37,5 @@ class IntegerArray(np.ndarray[Any, Any]):
 
 
 def _for_the_caller(array: Any) -> Any:
-    is_ours = local.state.rebinding is not None and users_code.is_users(sys._getframe(2).f_globals)
+    is_ours = local.state.rebinding is not None and users_code.is_users_frame(sys._getframe(2))
     return adopted(np.asarray(array), ()) if is_ours else np.asarray(array)

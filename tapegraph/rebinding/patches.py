@@ -14,12 +14,23 @@ from collections.abc import Callable
 from types import CellType, ModuleType
 from typing import Any
 
+import numpy as np
+
 from tapegraph.engine.state import local, setting
 from tapegraph.engine.tensor import Tensor
-from tapegraph.numpy.namespace import HoldsTensors
+from tapegraph.numpy.matrices import Matrix
+from tapegraph.numpy.namespace import (
+    HoldsTensors,
+    as_array,
+    device_for,
+    is_scalar,
+    require_untracked,
+    tensors_in,
+)
 from tapegraph.rebinding import stand_ins, users_code
 from tapegraph.rebinding.stand_ins import StandIn
 
+_IN_PLACE = {"__imul__": "*", "__itruediv__": "/"}
 _lock = threading.RLock()
 _calls: set[object] = set()  # a token for each that is running, in any thread
 _undo: dict[tuple[int, str], Callable[[], Any]] = {}  # by the id of what was changed, and the name in it
@@ -32,15 +43,16 @@ class _Attribute:
         self._variables, self._name, self._stand_in = vars(module), name, stand_in
 
     def __get__(self, module: Any, kind: Any = None) -> Any:
-        if local.state.rebinding is not None and users_code.is_reading(sys._getframe(1), self._name):
-            return self._stand_in
         try:
-            return self._variables[self._name]
+            value = self._variables[self._name]
         except KeyError:
             raise AttributeError(self._name) from None
+        if local.state.rebinding is None or value is not self._stand_in._real:  # as under `mock.patch`
+            return value
+        return self._stand_in if users_code.is_reading(sys._getframe(1), self._name) else value
 
     def __set__(self, module: Any, value: Any) -> None:
-        self._variables[self._name] = value
+        self._variables[self._name] = value._real if isinstance(value, StandIn) else value
 
     def __delete__(self, module: Any) -> None:
         del self._variables[self._name]
@@ -72,14 +84,31 @@ def _importing(real: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _taking_tensors(name: str, real: Callable[..., Any]) -> Callable[..., Any]:
-    """Return an operator of a sparse matrix that gives a tensor to our own matrices."""
+    """Return an operator of NumPy's or SciPy's matrices that gives a tensor to our own matrices."""
 
     def call(matrix: Any, other: Any, /) -> Any:
         if local.state.rebinding is None or not isinstance(other, Tensor | HoldsTensors):
             return real(matrix, other)
-        return getattr(_sparse().lifted(matrix, other), name)(other)
+        if isinstance(matrix, np.matrix):
+            return Matrix(as_array(matrix, device_for(other))) * other
+        if name not in _IN_PLACE:
+            return getattr(_sparse().lifted(matrix, other), name)(other)
+        require_untracked(f"SciPy's `{_IN_PLACE[name]}=`", tensors_in(other), "Write A = A * x, or A = A / x")
+        return real(matrix, other.numpy()[()] if isinstance(other, Tensor) else other)
 
     return call
+
+
+def _class_of(x: Tensor) -> type:
+    """Return a tensor's `__class__`, which `isinstance` tries too: for a user, what it stands for."""
+    if local.state.rebinding is None:
+        return type(x)
+    frame: Any = sys._getframe(1)
+    if frame.f_globals.get("__name__") in ("abc", "functools"):  # for `numbers.Real`, or `singledispatch`
+        frame = frame.f_back
+    if not users_code.is_users_frame(frame):
+        return type(x)
+    return x.dtype.type if is_scalar(x) else np.ndarray
 
 
 def _sparse() -> Any:
@@ -94,7 +123,7 @@ def _operators_of(module: ModuleType) -> list[tuple[type, str, Any]]:
     return [
         (x, name, functools.partial(_taking_tensors, name))
         for x in owners
-        for name in _sparse().OPERATORS
+        for name in (*_sparse().OPERATORS, *_IN_PLACE)
         if name in vars(x)
     ]
 
@@ -143,6 +172,9 @@ def apply(f: Any) -> None:
                     _set(module, "__class__", lambda _: kind)  # noqa: B023
                     for owner, method, wrap in _operators_of(module) if name.endswith(".sparse") else ():
                         _set(owner, method, wrap)
+        _set(np.matrix, "__mul__", functools.partial(_taking_tensors, "__mul__"))
+        _undo[id(Tensor), "__class__"] = functools.partial(Tensor._claim_class, type)
+        Tensor._claim_class(_class_of)
         _set(builtins, "__import__", _importing)
         _set(importlib, "import_module", _importing)
         for holder, name in users_code.holders_of(stand_ins.by_id, f):

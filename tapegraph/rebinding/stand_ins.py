@@ -16,7 +16,7 @@ _WITH_A_NAMESPACE = [*_NUMPY, *[f"scipy.{name}" for name in _SCIPY.split()]]
 LIBRARIES = {
     **{name: name for name in _WITH_A_NAMESPACE},
     **{name.replace("scipy", "cupyx.scipy").replace("numpy", "cupy"): name for name in _WITH_A_NAMESPACE},
-    **{"cupyx": "", "cupyx.scipy": "", "math": ""},
+    **{"cupyx": "", "cupyx.scipy": "", "math": "", "cmath": ""},
 }
 
 
@@ -80,12 +80,12 @@ def for_module(module: ModuleType) -> dict[str, StandIn]:
     for name, real in list(vars(module).items()):
         if name.startswith("_") or isinstance(real, ModuleType):
             continue
-        if library == "math":
-            own = math_names.find(name, real)
+        if library in ("math", "cmath"):
+            own = math_names.find(name, real, library)
         elif library.startswith("cupy"):
             own = cupy_names.find(name, real, ours, library)
-        else:
-            own = getattr(ours, name)
+        else:  # a tensor's `__class__` answers for `np.ndarray`
+            own = real if name == "ndarray" else getattr(ours, name)
         if own is not real:
             found[name] = by_id.setdefault(id(real), StandIn(real, own))
     return found

@@ -25,7 +25,7 @@ _MAX_CODES = 8192
 _CACHE = type(functools.cache(len))
 
 _admitted: set[str] = set()  # the packages of the functions that `differentiable` was given
-_reads: dict[int, tuple[CodeType, dict[int, str]]] = {}  # by id; the code is kept so that its id is
+_reads: dict[int, tuple[CodeType, dict[int, str] | None]] = {}  # by id; the code is kept so that its id is
 _cached_codes: dict[int, CodeType] = {}  # of the functions under `functools.cache` and its kin, by id
 
 
@@ -71,12 +71,38 @@ def is_reading(frame: FrameType, name: str) -> bool:
     Compiled code has no frame of its own. So the `np.empty` inside a random generator's method looks like a
     read by the user's frame, but that is then at a call.
     """
+    reads = _reads_of(frame)
+    return reads is not None and reads.get(frame.f_lasti) == name
+
+
+def is_users_frame(frame: FrameType) -> bool:
+    return _reads_of(frame) is not None
+
+
+def _reads_of(frame: FrameType) -> dict[int, str] | None:
+    """Return the attributes that a user's code reads, by offset, and None for any other code."""
     if (known := _reads.get(id(code := frame.f_code))) is None:
         if len(_reads) >= _MAX_CODES:
             _reads.clear()
-        instructions = dis.get_instructions(code) if is_users(frame.f_globals) else ()
-        known = _reads[id(code)] = code, {x.offset: x.argval for x in instructions if x.opname in _READS}
-    return known[1].get(frame.f_lasti) == name
+        reads = None
+        if is_users(frame.f_globals):
+            reads = {x.offset: x.argval for x in dis.get_instructions(code) if x.opname in _READS}
+        known = _reads[id(code)] = code, reads
+    return known[1]
+
+
+def instruction_of(frame: FrameType) -> dis.Instruction | None:
+    return _instructions(frame.f_code).get(frame.f_lasti)
+
+
+@functools.lru_cache(maxsize=64)
+def _instructions(code: CodeType) -> dict[int, dis.Instruction]:
+    return {each.offset: each for each in dis.get_instructions(code)}
+
+
+def is_formatting(frame: FrameType) -> bool:
+    """Return whether a frame that asks for a number is at a `%`, which then has a string on its left."""
+    return (at := instruction_of(frame)) is not None and (at.opname, at.argrepr) == ("BINARY_OP", "%")
 
 
 def is_filling_a_cache() -> bool:

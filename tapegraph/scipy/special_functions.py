@@ -15,7 +15,7 @@ from tapegraph.ops.elementwise.arithmetic import sign
 from tapegraph.ops.elementwise.compare import keep, where
 from tapegraph.ops.elementwise.complex_numbers import is_complex
 from tapegraph.ops.elementwise.maths import cos, exp, log, log1p, sin, trunc
-from tapegraph.ops.elementwise.rules import conjugated
+from tapegraph.ops.elementwise.rules import UnfusedRule, conjugated
 from tapegraph.ops.naming import recorded_as
 
 Slope = Callable[..., Tensor]  # of the function's result, and then its arguments
@@ -44,7 +44,7 @@ def _evaluate(_name: str, *args: Tensor) -> Result:
     y = Tensor(found)
 
     def backward_by(slope: Slope) -> Callable[[Tensor], Tensor]:
-        return lambda gy: gy * conjugated(slope(y, *args))
+        return UnfusedRule(lambda gy, *values: gy * conjugated(slope(*values)), y, *args)
 
     return y, (None, *[slope and backward_by(slope) for slope in SLOPES[_name]])
 

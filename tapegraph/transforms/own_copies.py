@@ -124,7 +124,7 @@ def _harmless(value: Any) -> Any:
 
 def _as_buffer(device: str | None, value: Any) -> Any:
     """Return an argument for a second run: a copy of an array, which for floats is a tensor."""
-    if not devices.is_array(value):
+    if not devices.is_array(value) or type(value) is np.matrix:
         return _harmless(value)
     if value.dtype not in dtypes.INEXACT:
         return value.copy(order="K")

@@ -67,7 +67,7 @@ class Trace:
             raise TypeError(f"{name}: with has_aux, expected the function to return a pair (value, aux)")
         self.aux: Any = output[1] if has_aux else None
         output = output[0] if has_aux else output
-        self.output = map_leaves(lambda y: y if isinstance(y, Tensor) else as_tensor(y, device), output)
+        self.output = map_leaves(functools.partial(_as_output, device), output)
 
     def _record(
         self,
@@ -181,7 +181,16 @@ class Trace:
         )
 
 
+def _as_output(device: str | None, y: Any) -> Tensor:
+    y = y._as_array() if hasattr(y, "_as_array") else y  # as what stands for an `np.matrix` has
+    return y if isinstance(y, Tensor) else as_tensor(y, device)
+
+
 def _as_double(x: Any) -> Any:
+    if type(x) is np.matrix:
+        raise TypeError(
+            "an np.matrix to differentiate would arrive as an array; call np.asmatrix in the function"
+        )
     return np.asarray(x)[()] if type(x) in (float, complex) else x
 
 

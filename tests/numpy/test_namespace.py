@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import types
 
 import numpy as np
 import pytest
@@ -24,7 +25,9 @@ CALLS = [
     lambda xp, x: xp.asfortranarray(x).ravel("K"),
     lambda xp, x: xp.array(x.T).flatten("A"),
     lambda xp, x: x.reshape(3, -1, order="F") + x.flatten(order="F")[:2] + x.copy("F").ravel("K")[2:4],
-    lambda xp, x: xp.full((2, 3), x[0]),
+    lambda xp, x: xp.stack([x, 2 * x]).transpose(2, 0, 1)[::2].flatten("K"),
+    lambda xp, x: xp.full((2, 3), x[0], order="F").ravel("K"),
+    lambda xp, x: xp.vectorize(lambda a: 0 if a < 0.9 else a)(x + 0.25) + x[0, 0] * xp.ones(1),
     lambda xp, x: xp.full_like(MATRIX, x[0, 1]),
     lambda xp, x: xp.fromiter((each**2 for each in x[0]), float),
     lambda xp, x: xp.arange(x[0, 0], 2.1, x[1, 0]),
@@ -93,6 +96,11 @@ def test_new_arrays_are_tensors_with_numpys_dtypes(call, device):
 
 def test_they_go_to_the_device_of_a_transforms_argument(gpu):
     assert_equal(tg.grad(lambda x: tnp.ones(2) @ x)(np.zeros(2)), [1, 1])
+
+
+def test_none_of_our_modules_hides_a_name_of_numpys():
+    hidden = [name for name in np.__all__ if isinstance(vars(tnp).get(name), types.ModuleType)]
+    assert [name for name in hidden if not isinstance(getattr(np, name), types.ModuleType)] == []
 
 
 def test_what_a_tensor_cannot_hold_stays_numpys():

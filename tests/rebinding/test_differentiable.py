@@ -5,6 +5,7 @@ import collections
 import functools
 import importlib
 import math
+import numbers
 import pickle
 import sys
 import threading
@@ -41,7 +42,7 @@ def squares(x, make):
 def assert_untouched():
     assert (np.zeros, zeros, exp) == (REAL["zeros"], REAL["zeros"], REAL["exp"]) and zeros is REAL["zeros"]
     assert type(np) is type(math) is types.ModuleType and builtins.__import__ is REAL["import"]
-    assert scipy.sparse.csr_matrix.__matmul__ is REAL["product"]
+    assert scipy.sparse.csr_matrix.__matmul__ is REAL["product"] and tg.zeros(1).__class__ is tg.Tensor
 
 
 def by_import(x):
@@ -235,9 +236,15 @@ def test_what_was_kept_from_a_call_acts_as_the_real_thing():
     assert type(pickle.loads(pickle.dumps(counts.array))) is np.ndarray
 
 
+ARRAYS = list, np.ndarray
+kind_of = functools.singledispatch(lambda x: "other")
+kind_of.register(np.ndarray, lambda x: "array")
+
+
 def questions(x):
     values = x, x[0], x.sum(), np.asarray(x[0]), np.zeros(()), np.zeros(2), np.arange(2), X, 1.0, [1.0]
-    return [(isinstance(v, np.ndarray), isinstance(v, list | np.ndarray), np.isscalar(v)) for v in values]
+    kinds = np.ndarray, list | np.ndarray, ARRAYS, float, np.floating, numbers.Real
+    return [(*[isinstance(v, kind) for kind in kinds], np.isscalar(v), kind_of(v)) for v in values]
 
 
 def test_questions_about_types_have_numpys_answers(backend):
@@ -329,7 +336,7 @@ def through_a_view(x):
     [
         (set_element, r"OLD\[0\] = x", "existed before the call.*np.zeros"),
         (set_slice, r"OLD\[:2\] = x", "existed before the call"),
-        (add_in_place, r"u \+= x", "array's method.*np.copy"),
+        (add_in_place, r"u \+= x", "came from such an array.*np.copy"),
         (assemble, "lil_matrix", "coo_matrix"),
         (through_a_view, "np.reshape", "existed before the call"),
         (lambda x: np.add.at(OLD, [0], x[0]), "np.add.at", "existed before the call"),

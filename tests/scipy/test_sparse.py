@@ -25,7 +25,7 @@ def made(sp, v, kind="csr_matrix"):
 
 
 def dense(x):
-    return x.toarray() if sparse.issparse(x) else x
+    return x.toarray() if sparse.issparse(x) else getattr(x, "A", x)
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import scipy.special
 
 import tapegraph as tg
 from tests.support.helpers import assert_close, assert_equal
@@ -57,6 +58,11 @@ def test_a_pair_matrixs_diagonal(transform, device):
 def test_a_gradient_that_happens_to_be_0_keeps_its_own_derivative():
     f = tg.strong_zero()(lambda x: (np.exp(x) - 1) ** 2)  # at 0, exp's incoming gradient is 0
     assert tg.grad(tg.grad(f))(np.float64(0)) == 2
+
+
+def test_scipys_special_functions(device):
+    f = tg.strong_zero()(lambda x: np.where(x > 0, scipy.special.gammaln(x), 0).sum())
+    assert_close(tg.grad(f)(tg.tensor([0.0, 1.0, -1.0])), [0, -np.euler_gamma, 0])
 
 
 def test_a_used_infinity_stays():

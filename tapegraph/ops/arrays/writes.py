@@ -45,6 +45,8 @@ def write(x: Tensor, index: Any, values: Operand, adds: bool = False) -> None:
         bounds.wait(x._device)  # a bad index must not change anything
     if x.dtype in dtypes.INEXACT and (is_tracked(x) or is_tracked(values)):
         _require_recordable(x, root)
+        if state.rebinding is not None:
+            state.rebinding.before_recorded_write(x)
         part = Part(selection, None if root is x else Region.of(x._array, root._array))
         storage.before_write([x._array], preserves=True)
         change(root, part, fitted(values, selection), adds)
@@ -80,7 +82,7 @@ def assign(x: Tensor, values: Operand) -> None:
 
 def as_values(x: Tensor, values: Operand) -> Tensor:
     """Return what is to be written into `x` as a tensor."""
-    values = stack_nested(values, x)
+    values = values._as_array() if hasattr(values, "_as_array") else stack_nested(values, x)
     if not isinstance(values, Tensor):
         return Tensor(x._conform(values))
     dtypes.require_same_field(values.dtype, x.dtype)

@@ -112,6 +112,18 @@ class WideRule(Rule):
         return self.formula(gy, *[wide(x) if isinstance(x, Tensor) else x for x in self.values])
 
 
+class UnfusedRule(RealRule):
+    """A rule whose formula calls a library, and so cannot be traced."""
+
+    __slots__ = ()
+
+    def __call__(self, gy: Tensor) -> Tensor:
+        return self._in_ops(gy)
+
+    def step(self, dtype: DType | None) -> None:
+        return None
+
+
 def at_once(formula: Formula, x: Tensor, *values: Any) -> Tensor:
     """Return `formula(x, *values)`, which has the shape of `x`, as one program unless it is recorded."""
     return formula(x, *values) if type(x._array) is Symbol else RealRule(formula, *values)(x)

@@ -25,10 +25,10 @@ from tapegraph.backend.dtypes import DType
 from tapegraph.engine.create import asarray
 from tapegraph.engine.state import is_tracked
 from tapegraph.engine.tensor import Tensor
+from tapegraph.numpy.matrices import KINDS, Matrix
 from tapegraph.numpy.namespace import HoldsTensors, as_array, device_for, tensors_in
 from tapegraph.ops.arrays.creation import zeros
 from tapegraph.ops.arrays.joining import concatenate
-from tapegraph.ops.matrices.solving import matrix_power
 from tapegraph.scipy.sparse.pattern import Host, Pattern, product
 from tapegraph.scipy.sparse.snapshots import entries_of, snapshot
 from tapegraph.utils.trees import map_leaves
@@ -41,24 +41,6 @@ OPERATORS = (
 # The methods of SciPy's that change nothing, so that a copy can answer them if nothing is tracked.
 _READERS = {"argmax", "argmin", "count_nonzero", "getnnz", "max", "maximum", "min", "minimum", "nonzero"}
 _READERS |= {"ceil", "floor", "nanmax", "nanmin", "rint", "sign", "tobsr"}
-
-
-class DenseMatrix(Tensor):
-    """A tensor where SciPy gives an `np.matrix`. What is computed from it is a plain tensor."""
-
-    __slots__ = ()
-
-    A = property(lambda self: self[...])
-    A1 = property(lambda self: self.ravel())
-
-    def __mul__(self, other: Any) -> Any:
-        return self.A * other if _is_scalar(other) else self.A @ other
-
-    def __rmul__(self, other: Any) -> Any:
-        return other * self.A if _is_scalar(other) else other @ self.A
-
-    def __pow__(self, n: Any) -> Tensor:
-        return matrix_power(self, n)
 
 
 class SparseMatrix(HoldsTensors):
@@ -77,8 +59,8 @@ class SparseMatrix(HoldsTensors):
         pattern, format = pattern or self._pattern, format or self.format
         return SparseMatrix(values, pattern, format, self.is_matrix, self._is_padded)
 
-    def _dense(self, x: Tensor) -> Tensor:
-        return _as_dense_matrix(x) if self.is_matrix else x
+    def _dense(self, x: Tensor) -> Any:
+        return Matrix(x) if self.is_matrix else x
 
     def _tensors(self) -> list[Tensor]:
         return [self._values]
@@ -142,7 +124,7 @@ class SparseMatrix(HoldsTensors):
     row = property(lambda self: self.coords[0])
     col = property(lambda self: self.coords[1])
     indices = property(lambda self: self._compressed.columns)
-    indptr = property(lambda self: self._compressed.row_starts.copy())
+    indptr = property(lambda self: np.broadcast_to(starts := self._compressed.row_starts, starts.shape))
 
     def _show_entries(self, *formats: str) -> None:
         """Check the format, and make the entries those that SciPy would have."""
@@ -209,7 +191,7 @@ class SparseMatrix(HoldsTensors):
         entries = self._pattern.rows, self._pattern.columns
         return zeros(self.shape, self.dtype, self.device).at[entries].add(self._values)
 
-    def todense(self) -> Tensor:
+    def todense(self) -> Any:
         return self._dense(self.toarray())
 
     def copy(self) -> "SparseMatrix":
@@ -281,7 +263,7 @@ class SparseMatrix(HoldsTensors):
 
     # Sums
 
-    def sum(self, axis: int | None = None, dtype: Any = None, out: None = None) -> Tensor:
+    def sum(self, axis: int | None = None, dtype: Any = None, out: None = None) -> Any:
         if out is not None:
             raise TypeError("sum: `out` is not honoured; assign the result")
         values = self._values.astype(np.zeros(0, self.dtype).sum(dtype=dtype).dtype, copy=False)
@@ -291,9 +273,9 @@ class SparseMatrix(HoldsTensors):
             raise ValueError(f"sum: expected an axis from -2 to 1, got {axis}")
         kept = self._pattern if axis % 2 else self._pattern.T
         sums = zeros(kept.shape[0], values.dtype, self.device).at[kept.rows].add(values)
-        return _as_dense_matrix(sums[:, None] if axis % 2 else sums[None]) if self.is_matrix else sums
+        return Matrix(sums[:, None] if axis % 2 else sums[None]) if self.is_matrix else sums
 
-    def mean(self, axis: int | None = None, dtype: Any = None, out: None = None) -> Tensor:
+    def mean(self, axis: int | None = None, dtype: Any = None, out: None = None) -> Any:
         return (self / (self.shape[0] * self.shape[1] if axis is None else self.shape[axis])).sum(
             axis, dtype, out
         )
@@ -377,7 +359,7 @@ class SparseMatrix(HoldsTensors):
     def __imul__(self, other: Any) -> Any:
         if not _is_scalar(other):
             return self * other
-        self._values = (self * other)._values
+        self._values[...] = (self * other)._values  # which its transposes share
         return self
 
     def __itruediv__(self, other: Any) -> Any:
@@ -416,12 +398,13 @@ class SparseMatrix(HoldsTensors):
             return self._times_sparse(x._canonical())
         values, x = promoted(self._values, x)
         y = product(values, x[:, None] if x.ndim == 1 else x, self._pattern)
-        return y.reshape(-1) if x.ndim == 1 else y
+        return y.reshape(-1) if x.ndim == 1 else Matrix(y) if type(other) in KINDS else y
 
     def __rmatmul__(self, other: Any) -> Any:
         if is_sparse(other):
             return lifted(other, self) @ self
-        return (self.T @ as_array(other, self.device).T).T
+        y = (self.T @ as_array(other, self.device).T).T
+        return Matrix(y) if type(other) in KINDS else y
 
     def _times_sparse(self, other: "SparseMatrix") -> "SparseMatrix":
         """Pair each entry (i, k) with every entry in row k of `other`, which is canonical."""
@@ -459,12 +442,6 @@ def _may_need_gradient(x: Tensor) -> bool:
     return x.requires_grad or bool(x._node and x._node.graphs)
 
 
-def _as_dense_matrix(x: Tensor) -> Tensor:
-    y = x[...]
-    y.__class__ = DenseMatrix
-    return y
-
-
 def promoted(*tensors: Tensor) -> list[Tensor]:
     """Return the tensors in the dtype that SciPy gives them together, which has at least 32-bit floats."""
     dtype = np.result_type(*[dtypes.float32 if x.dtype in dtypes.HALVES else x.dtype for x in tensors])
@@ -498,7 +475,7 @@ def rearranged(function: Callable[..., Any], operands: Sequence[SparseMatrix | T
     table = concatenate([zeros(1, values[0].dtype, values[0].device), *values])
     if not is_sparse(found):
         picked = table[np.asarray(found, np.int64)]
-        return _as_dense_matrix(picked) if isinstance(found, np.matrix) else picked
+        return Matrix(picked) if isinstance(found, np.matrix) else picked
     numbers, pattern = entries_of(found)
     picked = table[numbers.astype(np.int64)]
     return SparseMatrix(picked, pattern, found.format, scipy.sparse.isspmatrix(found), is_padded)
