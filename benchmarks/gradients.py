@@ -73,8 +73,9 @@ class _Row:
         }
         if self.loss is programs.phase:
             contenders["HIPS autograd"] = self._run_autograd
-        if self.loss is programs.heat:
-            contenders[f"{OURS}, differentiable"] = functools.partial(self._run_ours, wrap=tg.differentiable)
+        if self.loss is programs.heat:  # it takes its turn beside the plain run
+            wrapped = functools.partial(self._run_ours, wrap=tg.differentiable)
+            contenders = {OURS: self._run_ours, f"{OURS}, differentiable": wrapped} | contenders
         calls = (1, 1) if self.has_loop else (10, 5)
         return Workload(
             self.loss.__name__, contenders, "ms", 1e3, self.tolerance, None, *calls, shows_memory=True
