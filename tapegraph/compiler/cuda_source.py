@@ -4,36 +4,30 @@ A *turn* is the code for one thread's lanes at one row: first all its loads, in 
 neighbours allow; then what the lanes share; then a loop over the lanes; and last the stores.
 
 Numbers that may differ between the steps of a loop, such as a time or a row's offset, are left as *holes* in
-the text. launching.py fills each with a literal or a parameter.
+the text. See families.py.
 """
 
 import functools
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tapegraph.backend import dtypes
-from tapegraph.backend.common import WIDEST_ACCESS, address
-from tapegraph.backend.devices import Shape
+from tapegraph.backend.common import WIDEST_ACCESS
 from tapegraph.backend.signature import C_NAMES
 from tapegraph.compiler import indices
+from tapegraph.compiler.elements import Extent, in_order, inputs_of, is_read, reductions_of, tests_of
+from tapegraph.compiler.families import Hole, Holes
 from tapegraph.compiler.indices import LOOKUP, QUOTIENT, VARIABLE, Atom, Index, Position
 from tapegraph.compiler.programs import expression_in_c
 from tapegraph.compiler.schedule import Element, Kernel, element_at, lanes_of
 from tapegraph.compiler.splits import BLOCK, Split
-from tapegraph.compiler.values import BARRIER, CONSTANT, REDUCE, STORED, TABLES, UPDATE, VIEW, Origin, Value
+from tapegraph.compiler.values import BARRIER, CONSTANT, REDUCE, TABLES, UPDATE, VIEW, Origin, Value
 
-HOLE = "\0"
 _LANE = "k"
 _MAX_INT = 2**31 - 2**10
 _MIN_PACKED_SIZE = 2**15  # elements; a smaller kernel gains more from many threads than from wide loads
 _MAX_LANES = 8
 _UNROLLED_STATEMENTS = 160  # in a loop over rows
-
-
-class Hole(NamedTuple):
-    type: str  # in C
-    value: Any
 
 
 class Source(NamedTuple):
@@ -49,26 +43,6 @@ class Source(NamedTuple):
     origins: list[Origin]
 
 
-class Extent(NamedTuple):
-    """The memory that a stored value spans, in elements. Its first element is at `origin`."""
-
-    strides: Shape
-    origin: int
-    length: int
-    alignment: int
-
-    @classmethod
-    def of(cls, value: Value) -> "Extent":
-        size, array = value.dtype.itemsize, value.array
-        if array is None:
-            return cls(indices.dense_strides(value.shape, value.order), 0, value.size, WIDEST_ACCESS // size)
-        strides = tuple([stride // size for stride in array.strides])
-        reaches = [(n - 1) * stride for n, stride in zip(value.shape, strides, strict=True)]
-        origin = -sum([each for each in reaches if each < 0])
-        alignment = math.gcd(WIDEST_ACCESS // size, address(array) // size - origin)
-        return cls(strides, origin, 1 + sum(map(abs, reaches)), alignment)
-
-
 def write(kernel: Kernel) -> Source:
     return _Writer(kernel).source()
 
@@ -78,8 +52,8 @@ class _Writer:
         self.kernel, self.split = kernel, kernel.split or Split.elementwise(kernel.size, _width(kernel))
         self.inputs: dict[Value, str] = {}
         self.outputs = {value: f"y{n}" for n, value in enumerate(kernel.outputs)}
-        self.totals = {value: f"total{n}" for n, value in enumerate(_reductions(kernel))}
-        self.holes: list[Hole] = []
+        self.totals = {value: f"total{n}" for n, value in enumerate(reductions_of(kernel))}
+        self.holes = Holes()
         self.origins: dict[Origin, None] = {}
         self.reach = max(kernel.size, self.split.threads)  # the largest index
         self._names = 0
@@ -115,9 +89,7 @@ class _Writer:
         moves = [f"if ({named[x]}_at) {named[x]} = ({C_NAMES[x.dtype]}*)*{named[x]}_at;" for x in moving]
         outputs = [f"{C_NAMES[x.dtype]}* __restrict__ {name}" for x, name in self.outputs.items()]
         body, kind = "\n".join(_indented(moves + lines)), "int" if self.reach < _MAX_INT else "long long"
-        # Holes are numbered as they are made, which is not the order of the text.
-        texts = body.split(HOLE)
-        holes, body = [self.holes[int(number)] for number in texts[1::2]], HOLE.join(texts[::2])
+        body, holes = self.holes.in_order(body)
         return Source(
             tuple(parameters),
             tuple(outputs),
@@ -175,10 +147,6 @@ class _Writer:
         self._names += 1
         return f"{prefix}{self._names}"
 
-    def hole(self, kind: str, value: Any) -> str:
-        self.holes.append(Hole(kind, value))
-        return f"{HOLE}{len(self.holes) - 1}{HOLE}"
-
     def text(self, index: Index, has_hole: bool = False) -> str:
         """Return an index in C."""
         self.reach = max(
@@ -193,7 +161,7 @@ class _Writer:
             terms.append(
                 (
                     index.constant,
-                    self.hole("Index", abs(index.constant)) if has_hole else str(abs(index.constant)),
+                    self.holes.add("Index", abs(index.constant)) if has_hole else str(abs(index.constant)),
                 )
             )
         text = " ".join([f"{'-' if factor < 0 else '+'} {word}" for factor, word in terms])
@@ -230,8 +198,8 @@ class _Turn:
             else (value, indices.unravelled(flat, value.shape, value.order))
             for value, flat in work
         ]
-        elements = _in_order(roots, writer.kernel)
-        self._load([each for each in elements if _is_read(each[0], writer.kernel)])
+        elements = in_order(roots, writer.kernel)
+        self._load([each for each in elements if is_read(each[0], writer.kernel)])
         for element in elements:
             if element not in self._found:
                 self._found[element] = self._compute(*element)
@@ -266,15 +234,15 @@ class _Turn:
             return self._total(value)
         if value.function == CONSTANT:
             wide = dtypes.accumulator(value.dtype)
-            text = writer.hole(C_NAMES[wide], value.detail.astype(wide)[()])
+            text = writer.holes.add(C_NAMES[wide], value.detail.astype(wide)[()])
             return text if wide == value.dtype else f"{kind}({text})", False
         self._note(value)
-        operands = [self._found[each] for each in _inputs(value, at)]
+        operands = [self._found[each] for each in inputs_of(value, at)]
         if value.function == VIEW or len(operands) < len(value.operands):
             return operands[0]
         texts, varies = [text for text, _ in operands], any(each for _, each in operands)
         if value.function == UPDATE:
-            tests = _tests(value, at)
+            tests = tests_of(value, at)
             varies |= any(_LANE in index.variables for index, _ in tests)
             inside = " && ".join([f"below<{limit}>({writer.text(index, True)})" for index, limit in tests])
             expression = f"{inside} ? {texts[1]} : {texts[0]}"
@@ -344,52 +312,11 @@ def _aligned(index: Index, width: int) -> Index:
     return index - index.constant % width if index.constant % width else index
 
 
-def _is_read(value: Value, kernel: Kernel) -> bool:
-    return value.function == STORED or (value in kernel.reads and value not in kernel.members)
-
-
-def _reductions(kernel: Kernel) -> list[Value]:
-    return [each for each in kernel.members if each.function == REDUCE]
-
-
-def _tests(update: Value, at: Position) -> list[tuple[Index, int]]:
-    """Return the tests of whether the element is in the written part, without those that always hold."""
-    _, inverse, _ = update.detail
-    tests = zip(indices.composed(inverse.tests, at), inverse.limits, strict=True)
-    return [(index, limit) for index, limit in tests if not index.is_below(limit)]
-
-
-def _inputs(value: Value, at: Position) -> list[Element]:
-    """Return what an element is made from. Of an update, that is one side if the position settles it."""
-    inputs = value.inputs(at)
-    if value.function != UPDATE:
-        return inputs
-    tests = _tests(value, at)
-    if any(index.high < 0 or index.low >= limit for index, limit in tests):
-        return inputs[:1]
-    return inputs if tests else inputs[1:]
-
-
-def _in_order(roots: Sequence[Element], kernel: Kernel) -> list[Element]:
-    """Return the elements that the roots need, each after those that it is made from."""
-    done: dict[Element, None] = {}
-    waiting = [(root, False) for root in reversed(roots)]
-    while waiting:
-        element, is_ready = waiting.pop()
-        value, at = element
-        if is_ready or value.function == REDUCE or _is_read(value, kernel):
-            done[element] = None
-        elif element not in done:
-            waiting.append((element, True))
-            waiting += [(each, False) for each in reversed(_inputs(value, at))]
-    return list(done)
-
-
 def _width(kernel: Kernel) -> int:
     """Return the lanes for an elementwise kernel: a short innermost axis, or else the widest pack."""
     flat, first = indices.variable("flat", kernel.size), kernel.outputs[0]
-    elements = _in_order([(each, element_at(each, flat)) for each in kernel.outputs], kernel)
-    reads = [(value, at) for value, at in elements if _is_read(value, kernel)]
+    elements = in_order([(each, element_at(each, flat)) for each in kernel.outputs], kernel)
+    reads = [(value, at) for value, at in elements if is_read(value, kernel)]
     sizes = [
         value.dtype.itemsize for value in (*kernel.outputs, *(each for each, _ in reads if each.size > 1))
     ]

@@ -10,23 +10,47 @@ from tapegraph.backend.regions import Layout, restrided
 from tapegraph.compiler import indices, windows
 from tapegraph.compiler.programs import step_function
 from tapegraph.compiler.schedule import Kernel, pending_before
-from tapegraph.compiler.values import BARRIER, CONSTANT, REDUCE, UPDATE, VIEW, Origin, Value, allocate
+from tapegraph.compiler.values import BARRIER, CONSTANT, REDUCE, STORED, UPDATE, VIEW, Origin, Value, allocate
 
 
-@np.errstate(all="ignore")  # as on a GPU; the op that a warning would be about has long returned
-def run(kernel: Kernel) -> tuple[list[Array], list[Origin]]:
-    """Return the outputs, each dense in memory of its own, and the kernel's ops."""
-    pending = pending_before(kernel.outputs)
-    readers = collections.Counter([*kernel.outputs, *(each for value in pending for each in value.operands)])
-    arrays = {each: each.detail if each.function == CONSTANT else each.array for each in readers}
-    for value in pending:
-        arrays[value] = _evaluate(value, [arrays[each] for each in value.operands])
-        for each in value.operands:
-            readers[each] -= 1
-            if not readers[each]:
-                del arrays[each]
-    outputs = [_dense(arrays[each], each, is_new=True) for each in kernel.outputs]
-    return outputs, list(dict.fromkeys([each.origin for each in pending if each.origin]))
+class Steps:
+    """A kernel's work, as a function of its input arrays. It gives outputs that each own their dense memory."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        pending = pending_before(kernel.outputs)
+        self.origins: list[Origin] = list(dict.fromkeys([each.origin for each in pending if each.origin]))
+        # The kernel's own values drop their operands once they are stored, so it works on copies.
+        own: dict[Value, Value] = {}
+        for x in [each for value in pending for each in value.operands if not each.operands] + pending:
+            if x not in own:
+                detail = None if x.function == STORED else x.detail
+                own[x] = Value(x.function, tuple(map(own.__getitem__, x.operands)), x.dtype, x.shape, x.order, detail)
+        self._given = [x for x in own if x.function == STORED]
+        self._inputs, self._pending, self._outputs = ([own[x] for x in each] for each in (self._given, pending, kernel.outputs))
+        self._constants = {x: x.detail for x in own.values() if x.function == CONSTANT}
+        self._readers = collections.Counter([*self._outputs, *(x for value in self._pending for x in value.operands)])
+        self.outline = [(x.function, x.shape, repr(x.detail)) for x in own.values()]
+
+    def take_inputs(self) -> list[Value]:
+        """Return the kernel's stored values that it reads, and keep them no longer."""
+        given, self._given = self._given, []
+        return given
+
+    @np.errstate(all="ignore")  # as on a GPU; the op that a warning would be about has long returned
+    def __call__(self, *given: Array) -> list[Array]:
+        arrays, readers = self._constants | dict(zip(self._inputs, given, strict=True)), dict(self._readers)
+        for value in self._pending:
+            arrays[value] = _evaluate(value, [arrays[each] for each in value.operands])
+            for each in value.operands:
+                readers[each] -= 1
+                if not readers[each]:
+                    del arrays[each]
+        outputs: dict[int, Array] = {}
+        for each in self._outputs:
+            y = _dense(arrays[each], each, is_new=True)
+            y = y.copy("K") if id(y) in outputs or any(y is x for x in (*given, *self._constants.values())) else y
+            outputs[id(y)] = y
+        return list(outputs.values())
 
 
 def _evaluate(value: Value, operands: list[Array]) -> Array:

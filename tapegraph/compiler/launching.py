@@ -1,9 +1,4 @@
-"""Compiles and launches the kernels that cuda_source.py writes.
-
-Kernels whose text differs only in its holes are one *family*. A hole is a literal while all of a family agree
-on it, and becomes a parameter once two differ. So the steps of a loop share one compiled kernel. CuPy keeps
-what it compiles on disk.
-"""
+"""Compiles and launches the kernels that cuda_source.py writes. CuPy keeps what it compiles on disk."""
 
 import collections
 import functools
@@ -18,18 +13,18 @@ from tapegraph.backend import copying, devices, driver, recording
 from tapegraph.backend.devices import Array
 from tapegraph.backend.plans import Operands, planned
 from tapegraph.backend.timing import seconds_in_a_graph
-from tapegraph.compiler.cuda_source import HOLE, Extent, Hole, Source
+from tapegraph.compiler import families
+from tapegraph.compiler.cuda_source import Source
+from tapegraph.compiler.elements import Extent
+from tapegraph.compiler.families import HOLE, Hole
 from tapegraph.compiler.splits import BLOCK
 from tapegraph.compiler.values import Value
 
 # Whether a product and a sum were contracted would depend on what is fused, and so would the bits.
 _OPTIONS = ("--fmad=false",)
-_MAX_FAMILIES = 4096
 _NAME = "fused"
 _TIMED_LAUNCHES = 10
 _MAX_PARAMETERS = 200  # for holes. A kernel's may have 4 KiB in all.
-
-_families: dict[Any, tuple[str | None, ...]] = {}  # each hole's literal, or None
 
 
 class Launch:
@@ -62,17 +57,8 @@ class Launch:
 def prepare(sources: Sequence[Source], device: str) -> collections.deque[Launch]:
     """Return a launch for each source. New kernels are compiled side by side."""
     own = [tuple(map(_literal, source.holes)) for source in sources]
-    known: dict[Any, tuple[str | None, ...]] = {}
-    for source, literals in zip(sources, own, strict=True):
-        family = _family(source)
-        before = known.get(family) or _families.get(family, literals)
-        known[family] = tuple([a if a == b else None for a, b in zip(before, literals, strict=True)])
-    if len(_families) >= _MAX_FAMILIES:
-        _families.clear()
-    _families.update(known)
     launches = collections.deque[Launch]()
-    for source, literals in zip(sources, own, strict=True):
-        shared = known[_family(source)]
+    for source, literals, shared in zip(sources, own, families.shared(list(map(_family, sources)), own), strict=True):
         launches.append(Launch(source, shared if shared.count(None) <= _MAX_PARAMETERS else literals))
     new = {each.function for each in launches if not each.function.is_compiled(device, _NAME)}
     if len(new) > 1 and not recording.capturing():  # whose stream another thread must not disturb
@@ -101,7 +87,7 @@ def _family(source: Source) -> Any:
     return source.parameters, source.outputs, source.body, source.index_type
 
 
-@functools.lru_cache(maxsize=_MAX_FAMILIES)
+@functools.lru_cache(maxsize=families.MAX_FAMILIES)
 def _text(family: Any, literals: tuple[str | None, ...], kinds: tuple[str, ...]) -> str:
     parameters, outputs, body, index_type = family
     numbers = [f"{index_type if kind == 'Index' else kind} number{n}" for n, kind in enumerate(kinds)]
@@ -113,7 +99,7 @@ def _text(family: Any, literals: tuple[str | None, ...], kinds: tuple[str, ...])
     return f"using Index = {index_type};\n\n{head}\n{first}{''.join(filled)}\n}}\n"
 
 
-@functools.lru_cache(maxsize=_MAX_FAMILIES)
+@functools.lru_cache(maxsize=families.MAX_FAMILIES)
 def _function(text: str) -> driver.Function:
     return driver.Function(f'{_header()}\n#line 1 "generated.cu"\n{text}', options=_OPTIONS)
 

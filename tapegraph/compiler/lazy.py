@@ -154,7 +154,8 @@ class LazyArray(devices.VirtualArray):
         """Return its present values."""
         memory = self.memory
         if memory.real is not None:
-            return memory.trace.read(self.concrete())
+            with memory.trace.script.fetching():
+                return memory.trace.read(self.concrete())
         value = memory.read(self.window)
         if self.part is None:
             return value
@@ -216,8 +217,7 @@ class LazyArray(devices.VirtualArray):
                 spread = apply(pair, complex_of)[0]
             if self.memory.write(target.window, spread.read()):
                 return
-        source = concrete(values)
-        copying.write(target.pinned(), source)
+        in_place(copying.write, target, values)
 
     def __iadd__(self, other: Any) -> "LazyArray":
         self[...] = self + other
@@ -372,8 +372,23 @@ def through(trace: Trace, function: Callable[..., Array], *arrays: Array) -> Arr
     """Return the new array that a function of real arrays gives."""
     store(arrays)
     trace.note_opaque()
-    with trace.reads.own_work():
-        return owning(trace, function(*map(concrete, arrays)))
+    with trace.reads.own_work(), trace.script.fetching():
+        return owning(trace, trace.call(function, list(map(concrete, arrays))))
+
+
+def in_place(function: Callable[..., object], target: LazyArray, *sources: Array) -> None:
+    """Let a function of real arrays write into the first."""
+    with (trace := target.memory.trace).script.fetching():
+        given = list(map(concrete, sources))
+        trace.call(function, [target.pinned(), *given], is_write=True)
+
+
+def to_check(x: Any) -> Any:
+    """Return real values, for a check that a replay leaves out."""
+    if type(x) is not LazyArray:
+        return x
+    with x.memory.trace.script.fetching():
+        return x.concrete()
 
 
 def wrapped(trace: Trace, value: Value, shape: Shape, order: Shape) -> Array:
@@ -410,6 +425,10 @@ def adopted(trace: Trace, x: Any, dtype: DType | None = None) -> Array:
 
 def argument(trace: Trace, array: Array, slot: Slot) -> Array:
     """Return a copy of a row-major array, whose address a replay finds in that slot."""
+    if trace.device == CPU:  # the copy stands for the argument, which may share memory with anything
+        trace.script.arguments.append(trace.script.new(array := array.copy()))
+        trace.arguments.append(array)
+        return wrapped(trace, Value.of(array), array.shape, tuple(range(array.ndim)))
     value = trace.read(array) if slot.address is None else Value.of(array)
     if array.size:
         value.slot = slot

@@ -4,6 +4,7 @@ It begins as a name for a `Value`, and a write gives it a new value. Once real m
 for `x.data`, it is *pinned*: it takes an array of its own, and from then on writes happen at once.
 """
 
+import functools
 import math
 import sys
 
@@ -85,6 +86,7 @@ class Memory:
 
     def stored(self) -> Array:
         """Return an array with its values and its layout. Unless it is pinned, that must not be written."""
+        self.trace.script.on_fetch()
         if self.real is not None:
             return self.real
         if (value := self.storable()).array is None:
@@ -99,10 +101,11 @@ class Memory:
         self.may_lend = False
         held = [self.stored()]
         self.hold(None)
-        if _references(held) == _WHEN_ALONE and devices.owns_memory(devices.owner_of(held[0])):
+        is_made_anew = self.trace.device != CPU or self.trace.script.owns(held[0])  # in each replay
+        if _references(held) == _WHEN_ALONE and is_made_anew and devices.owns_memory(devices.owner_of(held[0])):
             self.real = held[0]
         else:
-            self.real = copying.copy(held[0].transpose(self.order)).transpose(copying.inverse(self.order))
+            self.real = self.trace.call(functools.partial(_copied, self.order), held)
 
     def _lies_as(self, value: Value, position: indices.Position) -> bool:
         """Return whether these are all that value's elements, in the order that they have in its memory."""
@@ -119,6 +122,10 @@ class Memory:
             is_aligned = self.trace.device == CPU or not address(read.array) % ALIGNMENT
             return self.may_lend and is_aligned and is_dense(read.array)
         return value.function != STORED or is_dense(value.array)
+
+
+def _copied(order: Shape, array: Array) -> Array:
+    return copying.copy(array.transpose(order)).transpose(copying.inverse(order))
 
 
 def is_dense(array: Array) -> bool:

@@ -16,6 +16,7 @@ unless one of two checks fails.
 
 import contextlib
 import enum
+import functools
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -25,6 +26,7 @@ import numpy as np
 from tapegraph.backend import copying, recording
 from tapegraph.backend.devices import Array, owner_of
 from tapegraph.backend.regions import Footprint
+from tapegraph.compiler.cpu.script import Script
 from tapegraph.compiler.values import ITSELF, Value
 
 # A copy keeps a view's strides, and so its kernels, if it then takes at most this many times the room.
@@ -51,8 +53,8 @@ class Read:
 class Reads:
     """`copies` is what a recording must copy as it reads. A failed check raises it, for the next run."""
 
-    def __init__(self, copies: Copies) -> None:
-        self._step = recording.capturing()
+    def __init__(self, copies: Copies, script: Script) -> None:
+        self._step, self._script = recording.capturing(), script
         self._last_work = self._step and self._step.last_work()
         is_blind = self._step is not None and self._last_work is None
         self.copies, self._copying = copies, max(copies, Copies.EXPOSED) if is_blind else copies
@@ -84,7 +86,10 @@ class Reads:
         reads, key = self._by_owner.setdefault(owner, {}), (footprint, array.dtype)
         if (known := reads.get(key)) and self._is_unchanged(known) and (value := known.value()):
             return value
-        copy = None if self._step else _copied(array, footprint)
+        if isinstance(array, np.ndarray):
+            copy = self._script.copied(array, functools.partial(_copied, footprint=footprint))
+        else:
+            copy = None if self._step else _copied(array, footprint)
         value = Value.of(array if copy is None else copy)
         if isinstance(copy, np.ndarray) and owner in self._exposed:  # as a GPU's trace would have uploaded it
             value.twin = ITSELF

@@ -17,6 +17,7 @@ MAX_UNROLLED = 16  # an axis up to this length is written out, and one thread ow
 _WIDTH = 4
 _ENOUGH_THREADS = 2**18  # to fill a large GPU. It is fixed, so that sums have the same order on every card.
 _TURNS, _MAX_TURNS = 8, 32  # of a thread: after its rows have been cut into parts, and before
+_CPU_PARTS, _CPU_PART = 16, 2**14  # at most so many, of at least so many elements
 _ACROSS = 16  # neighbouring cells in a block, for a reduction down columns
 
 
@@ -70,6 +71,17 @@ def choose(shape: Shape, innermost: int) -> tuple[Split, int]:
     own = -(-split.steps // parts) * (rows // split.steps)
     parts = -(-rows // own)
     return split._replace(outer=outer * parts, rows=own), parts
+
+
+def choose_for_cpu(shape: Shape, innermost: int, outermost: int) -> tuple[Split, int]:
+    """Like `choose`. Rows are cut only where too few totals would leave threads idle, and never padded.
+
+    `outermost` is the length of the first reduced axis. Parts that cut across others would need divisions.
+    """
+    outer, rows, inner = shape
+    most = min(_CPU_PARTS, rows // (MAX_UNROLLED + 1), math.prod(shape) // _CPU_PART) if outer < _CPU_PARTS else 1
+    parts = next((n for n in range(most, 1, -1) if not outermost % n), 1)
+    return Split(outer * parts, rows // parts, inner, innermost if innermost <= MAX_UNROLLED else 1, 1), parts
 
 
 def _with_team(split: Split) -> Split:

@@ -5,6 +5,7 @@ end of the step. All that leads to it is then scheduled, compiled and launched a
 """
 
 import collections
+import functools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -14,8 +15,9 @@ import numpy as np
 from tapegraph.backend import devices, recording
 from tapegraph.backend.devices import CPU, Array
 from tapegraph.backend.regions import Layout
-from tapegraph.backend.timing import Span
-from tapegraph.compiler import cuda_source, host, launching
+from tapegraph.compiler import cuda_source, launching
+from tapegraph.compiler.cpu import running
+from tapegraph.compiler.cpu.script import Script
 from tapegraph.compiler.reads import Copies, Reads
 from tapegraph.compiler.schedule import Kernel, schedule
 from tapegraph.compiler.values import ITSELF, VIEW, Builder, Origin, Value, allocate
@@ -30,7 +32,7 @@ class Launched(NamedTuple):
     """What a summary says of one launch."""
 
     origins: Sequence[Origin]
-    source: str | None  # a CPU has none
+    source: str | None  # NumPy's steps have none
     bytes: int  # read and written
     seconds: Callable[[], float]
 
@@ -39,10 +41,12 @@ class Trace:
     """`launched` lists the kernels so far, unless they are only being recorded."""
 
     def __init__(self, device: str, copies: Copies = Copies.NOTHING) -> None:
-        self.device, self.builder, self.reads = device, Builder(device), Reads(copies)
+        self.script = Script()  # which only a CPU fills
+        self.device, self.builder, self.reads = device, Builder(device), Reads(copies, self.script)
         self.launched: list[Launched] = []
         self.opaque: list[Origin] = []  # the ops that ran on real arrays
         self.memories: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.arguments: list[Array] = []  # held, so that nothing takes their memory to write there
         self.is_over = False
         self._recent: list[weakref.ref[Value]] = []  # the values that lazy arrays took since the last flush
         self._count_at_flush = 0
@@ -89,6 +93,12 @@ class Trace:
             trace.flush(_leading_to(value))
         return value.detail if value.array is None else value.array
 
+    def call(self, function: Callable[..., Any], arrays: Sequence[Array], is_write: bool = False) -> Any:
+        """Return a function's new array, for real arrays. With `is_write` it changes the first instead."""
+        if self.device != CPU:
+            return function(*arrays)
+        return next(iter(self.script.call(function, arrays, is_write)), None)
+
     def once(self, key: Any, work: Callable[[], R]) -> R:
         """Return `work()`, or what it gave for that key not long ago."""
         if key not in self._done:
@@ -111,8 +121,8 @@ class Trace:
         # Each kernel is dropped once it is launched, and with it the arrays that it was the last to read.
         with devices.use(self.device), self.reads.own_work():
             if self.device == CPU:
-                while kernels:
-                    self._run_on_host(kernels.popleft())
+                for origins, text, count, seconds in running.run(kernels, self.script):
+                    self.launched.append(Launched(origins, text, count, functools.partial(float, seconds)))
             else:
                 sources = collections.deque(map(cuda_source.write, kernels))
                 launches = launching.prepare(sources, self.device)
@@ -123,16 +133,9 @@ class Trace:
     def end(self) -> None:
         self.is_over = True
         self.reads.sweep(is_last=True)
+        self.arguments.clear()
         self._uploads.clear()
         self._done.clear()
-
-    def _run_on_host(self, kernel: Kernel) -> None:
-        span = Span(CPU)
-        outputs, origins = host.run(kernel)
-        seconds = span.stop().seconds
-        self.launched.append(Launched(origins, None, kernel.bytes, lambda: seconds))
-        for value, array in zip(kernel.outputs, outputs, strict=True):
-            value.store(array)
 
     def _launch(self, kernel: Kernel, source: cuda_source.Source, launch: launching.Launch) -> None:
         values, is_recorded = [*source.inputs, *kernel.outputs], recording.capturing() is not None

@@ -322,14 +322,17 @@ class Builder:
                 lambda a, b: self.apply(_COMBINE[how], (a, b), x.dtype, left, order), terms
             )
         else:
-            total = self._reduce_rows(self.rearranged(x, shape, order, whole), how, whole, shape[long[-1]])
+            if self._device == CPU:
+                split, parts = splits.choose_for_cpu(whole, shape[long[-1]], shape[run[-1]])
+            else:
+                split, parts = splits.choose(whole, shape[long[-1]])
+            total = self._reduce_rows(self.rearranged(x, shape, order, whole), how, whole, split, parts)
             total = self.view(total, windows.place(Window.dense(left, order), total.shape, (0, 1)), left)
         return self.reduce(total, how, left, order, axes)
 
-    def _reduce_rows(self, x: Value, how: str, shape: Shape, innermost: int) -> Value:
-        """Reduce the middle of three axes. If few totals would leave the GPU idle, that takes two steps."""
+    def _reduce_rows(self, x: Value, how: str, shape: Shape, split: splits.Split, parts: int) -> Value:
+        """Reduce the middle of three axes. If few totals would leave threads idle, that takes two steps."""
         (outer, rows, inner), plain = shape, (0, 1, 2)
-        split, parts = splits.choose(shape, innermost)
         if parts == 1:
             x = self.copy(x, shape, plain) if x.function == CONSTANT else x
             return self._make(REDUCE, [x], x.dtype, (outer, inner), None, (how, split))

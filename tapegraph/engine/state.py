@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tapegraph.backend.devices import Array, xp_on
@@ -81,6 +81,14 @@ class Tracer:
 
     def known_values(self, x: Tensor) -> Array:
         """Return a host copy of a tensor that is the same in every call, and None for any other."""
+        raise NotImplementedError
+
+    def cannot_replay(self, problem: str) -> None:
+        """Note work on real memory that the tracer has not seen."""
+        raise NotImplementedError
+
+    def repeat(self, function: Callable[..., object], arrays: Sequence[Array]) -> None:
+        """Call a function that changes older tensors. Unless a GPU does its work, each replay calls it too."""
         raise NotImplementedError
 
     def data_of(self, array: Array) -> Array:

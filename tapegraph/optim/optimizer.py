@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from tapegraph.backend import copying, devices, dtypes, recording
+from tapegraph.backend.devices import Array
 from tapegraph.compiler import lazy
 from tapegraph.engine import storage
 from tapegraph.engine.create import as_tensor, tensor
@@ -122,8 +123,21 @@ class Optimizer:
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update each parameter that has a gradient. `closure` is called first, and its result returned."""
         loss = None if closure is None else closure()
-        self._step(None)
+        if (tracer := local.state.tracer) is None:
+            self._step(None)
+        else:
+            taking = [p for p in self._parameters() if p.grad is not None]
+            tracer.repeat(functools.partial(self._step_by, taking), [p._grad._array for p in taking])  # type: ignore[union-attr]
         return loss
+
+    def _step_by(self, parameters: list[Tensor], *gradients: Array) -> None:
+        """Do the step for these gradients, which a replay has not left in `.grad`."""
+        if local.state.tracer is None:
+            for p in self._parameters():
+                p._grad = None
+            for p, gradient in zip(parameters, gradients, strict=True):
+                p._grad = Tensor(gradient)
+        self._step(None)
 
     def _step(self, overflow: Tensor | None) -> None:
         """Do the step, unless the 0-d `overflow` is other than 0, which only its device looks at."""

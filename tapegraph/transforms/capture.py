@@ -67,6 +67,11 @@ class Recorded(NamedTuple):
     replay: Callable[["Call"], Any]  # gives the results
 
 
+def never() -> bool:
+    """The `is_valid` of a recording that serves only the call that made it."""
+    return False
+
+
 class StepCache:
     """The warm-up runs and the recordings of one step. `warm_up` gives its notes and its results."""
 
@@ -80,7 +85,7 @@ class StepCache:
         self._warm_ups: list[tuple[Hashable, StepNotes]] = []
 
     def __call__(self, call: "Call") -> Any:
-        if call.device == CPU:
+        if call.device == CPU:  # where threads may run a step side by side
             return self._run(call)
         with self._lock, devices.use(call.device):  # a recording has one set of buffers
             if (last := self._recordings) and last[0][0] == call.key and last[0][1].is_valid():
@@ -97,7 +102,8 @@ class StepCache:
             del recordings[_MAX_REPLAYS - 1 :]
             del warm_ups[0]  # `_find_and_promote` has put it first
             found = self._record(call, notes)
-            recordings.insert(0, (call.key, found))
+            if found.is_valid is not never:
+                recordings.insert(0, (call.key, found))
         if found is not None:
             return found.replay(call)
         notes, results = self._warm_up(call)
@@ -228,7 +234,7 @@ def _find_and_promote(
 def _is_replayable(notes: StepNotes, inputs: list[Tensor]) -> bool:
     run = notes.run
     if not run.devices - {CPU}:
-        return False
+        return notes.script is not None
     written = [array for each in notes.written if (array := each()) is not None]
     found = run.devices | {x.device for x in inputs} | set(map(devices.device_of, written))
     if found != {run.device}:

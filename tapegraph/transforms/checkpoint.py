@@ -181,6 +181,9 @@ class _Call:
                     "Run backward before the write (an optimizer's step is one), or write to a copy. "
                     f"It was called {self._where}"
                 )
+        is_real = any(type(array) is not lazy.LazyArray for array, _ in old_values + self.log.values())
+        if (tracer := local.state.tracer) is not None and (self.draws or is_real):
+            tracer.cannot_replay("a checkpoint draws random numbers, or writes into an older tensor")
         present = UndoLog()
         undo_log.follow_attributes(present)
         try:

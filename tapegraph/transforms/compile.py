@@ -14,6 +14,7 @@ import inspect
 import itertools
 import os
 import sys
+import threading
 import types
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
@@ -26,6 +27,8 @@ from tapegraph.backend.common import address
 from tapegraph.backend.devices import CPU, Array, Shape
 from tapegraph.backend.dtypes import DType
 from tapegraph.compiler import lazy
+from tapegraph.compiler.cpu.player import Unplayable
+from tapegraph.compiler.cpu.script import Script
 from tapegraph.compiler.lazy import LazyArray
 from tapegraph.compiler.reads import Copies
 from tapegraph.compiler.trace import Trace
@@ -33,7 +36,16 @@ from tapegraph.compiler.values import Slot, Value
 from tapegraph.engine import storage
 from tapegraph.engine.state import listening, setting
 from tapegraph.engine.tensor import Tensor
-from tapegraph.transforms.capture import Call, Recorded, StepCache, copied, has_replay_layout, is_nested
+from tapegraph.transforms.capture import (
+    Call,
+    Recorded,
+    StepCache,
+    copied,
+    has_replay_layout,
+    is_nested,
+    never,
+)
+from tapegraph.transforms.host_replay import HostReplay
 from tapegraph.transforms.replay import Replay
 from tapegraph.transforms.step_notes import StepNotes
 from tapegraph.transforms.tracer import Report, Tracer, make_real
@@ -69,7 +81,7 @@ class Compiled(Generic[P, R]):
     def __init__(self, f: Callable[P, R]) -> None:
         functools.update_wrapper(self, f, updated=())
         self._f, self._reports = f, list[Report]()
-        self._cache = StepCache(functools.partial(_warm_up, self._reports), _record)
+        self._cache = StepCache(*[functools.partial(each, self._reports) for each in (_warm_up, _record)])
 
     def __call__(self, *args: Any, **kwargs: Any) -> R:
         if is_nested():
@@ -149,17 +161,20 @@ class _Run:
                 arrays = self._store(self._call(call, arguments, tracer), tracer)
         finally:
             tracer.end()
-        _make_survivors_real(trace)
-        self.copies = trace.reads.copies
+        if _make_survivors_real(trace):
+            trace.script.refuse("it keeps a tensor after the call")
+        self.copies, self.script = trace.reads.copies, trace.script
+        if self.copies > Copies.NOTHING:
+            self.script.refuse("it changes a raw array that it has given to an op")
+        if tracer.noted_scalars != recording.local.step.scalar_count:  # type: ignore[union-attr]
+            self.script.refuse("it draws random numbers outside any op, or steps through a GradScaler")
         return arrays, tracer.report()
 
     def _call(self, call: Call, arguments: list[Array], tracer: Tracer) -> list[Array]:
         """Call the step, and return the arrays that are to be its outputs."""
         trace = tracer.trace
         inputs = [
-            Tensor(
-                x if slot is None or devices.device_of(x) != trace.device else lazy.argument(trace, x, slot)
-            )
+            Tensor(x if devices.device_of(x) != trace.device else lazy.argument(trace, x, slot))
             for x, slot in zip(arguments, self._slots(0, len(arguments)), strict=True)
         ]
         for place in call.from_arrays:
@@ -195,8 +210,8 @@ class _Run:
         xp = devices.xp_on(trace.device)
         return [each.array if each.size else xp.empty(each.shape, each.dtype) for each in values]
 
-    def _slots(self, first: int, count: int) -> Sequence[Slot | None]:
-        if self._device == CPU or not count:  # a CPU replays nothing, so it works on the arguments themselves
+    def _slots(self, first: int, count: int) -> Sequence[Any]:
+        if self._device == CPU or not count:  # a CPU's script follows the arrays themselves
             return [None] * count
         _, words = recording.runtime_scalars(lambda: self.addresses[first : first + count], count, np.uint64)
         return [Slot(None if words is None else words[i : i + 1]) for i in range(count)]
@@ -216,8 +231,8 @@ class _Run:
         return map_leaves(result, self._results)
 
 
-def _make_survivors_real(trace: Trace) -> None:
-    """Give real memory to the tensors that outlive a trace, such as one that a module keeps."""
+def _make_survivors_real(trace: Trace) -> bool:
+    """Give real memory to the tensors that outlive a trace, such as a module's. Return whether any do."""
     if trace.memories:
         gc.collect()
     if memories := trace.memories:
@@ -226,26 +241,59 @@ def _make_survivors_real(trace: Trace) -> None:
             for x in gc.get_objects()
             if issubclass(type(x), Tensor) and type(getattr(x, "_array", None)) is LazyArray
         ]
-        make_real([x for x in found if x._array.memory in memories])
+        make_real(survivors := [x for x in found if x._array.memory in memories])
+        return bool(survivors)
+    return False
 
 
 def _arguments(call: Call, is_unsafe: Callable[[Array], bool]) -> list[Array]:
     """Return the arguments' arrays, laid out as the kernels expect."""
     return [
-        x._array if has_replay_layout(x) and not is_unsafe(x._array) else copying.copy(x._array)
+        x._array if has_replay_layout(x) and x.is_contiguous() and not is_unsafe(x._array) else copying.copy(x._array)
         for x in call.inputs
     ]
 
 
 def _warm_up(reports: list[Report], call: Call) -> tuple[StepNotes, Any]:
-    notes, run = StepNotes(call.device), _Run(call.device, Copies.NOTHING)
-    with notes.collecting():
-        arrays, report = run.trace(call, _arguments(call, lambda _: False))
-    reports[:], notes.copies = [report], run.copies
+    notes, run, arrays = _run_traced(reports, call)
     return notes, run.results(call, arrays)
 
 
-def _record(call: Call, warm_up: StepNotes) -> Recorded:
+def _run_traced(reports: list[Report], call: Call) -> tuple[StepNotes, _Run, list[Array]]:
+    notes, run = StepNotes(call.device, call.device == CPU), _Run(call.device, Copies.NOTHING)
+    with notes.collecting():
+        arrays, report = run.trace(call, _arguments(call, lambda _: False))
+    problem = run.script.problem if call.device == CPU else None
+    reports[:], notes.copies = [report._replace(problem=problem)], run.copies
+    notes.script = run.script if call.device == CPU and problem is None else None
+    return notes, run, arrays
+
+
+def _record_on_host(reports: list[Report], call: Call, warm_up: StepNotes) -> Recorded:
+    """Unlike a GPU's, this recording does the call's work. So its first replay only hands over the results."""
+    notes, run, arrays = _run_traced(reports, call)
+    first, script = [arrays], run.script
+    try:
+        if script.problem or not script.agrees_with(warm_up.script):  # type: ignore[arg-type]
+            raise Unplayable(script.problem or "its numbers or raw arrays differ from one call to the next")
+        again = HostReplay(script, notes, arrays)
+    except Unplayable as reason:
+        reports[:] = [reports[0]._replace(problem=str(reason))]
+        return Recorded(never, lambda call: run.results(call, first.pop()))
+    notes.settle(must_live=lambda _: True)
+    notes.script = run.script = Script()
+    mine = threading.get_ident()
+
+    def replay(call: Call) -> Any:
+        is_first = first and threading.get_ident() == mine
+        return run.results(call, first.pop() if is_first else again(_arguments(call, again.writes)))
+
+    return Recorded(notes.guards_hold, replay)
+
+
+def _record(reports: list[Report], call: Call, warm_up: StepNotes) -> Recorded:
+    if call.device == CPU:
+        return _record_on_host(reports, call, warm_up)
     run, arguments = _Run(call.device, warm_up.copies), _arguments(call, lambda _: False)
 
     def step(_: list[Tensor]) -> None:
@@ -255,7 +303,7 @@ def _record(call: Call, warm_up: StepNotes) -> Recorded:
     if run.copies > warm_up.copies:
         del graph
         warm_up.copies = run.copies
-        return _record(call, warm_up)
+        return _record(reports, call, warm_up)
     is_unsafe = (lambda _: True) if run.copies == Copies.ALL else graph.writes
 
     def replay(call: Call) -> Any:

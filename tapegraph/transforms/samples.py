@@ -24,7 +24,7 @@ class Sample(NamedTuple):
 def spread(array: Array) -> Sample:
     """Sample elements from all over `array`, which costs the same at any size."""
     with devices.use(devices.device_of(array)):
-        return Sample(parts(pick(lazy.concrete(array))).astype(np.float64).ravel(), _tolerance(array))
+        return Sample(parts(pick(lazy.to_check(array))).astype(np.float64).ravel(), _tolerance(array))
 
 
 def pick(array: Array) -> Array:
@@ -34,7 +34,7 @@ def pick(array: Array) -> Array:
 
 def sums(array: Array) -> Sample:
     """Sample `array` by partial sums, to which every element adds."""
-    array = parts(lazy.concrete(array))
+    array = parts(lazy.to_check(array))
     with devices.use(devices.device_of(array)), np.errstate(all="ignore"):
         flat, whole = copying.reshape(widen(array), (array.size,)), array.size // _BINS * _BINS
         pieces = [flat[:whole].reshape(-1, _BINS).sum(0), flat[whole:]]

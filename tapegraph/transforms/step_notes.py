@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from tapegraph.backend import devices, recording
 from tapegraph.backend.devices import CPU, Array, owner_of
 from tapegraph.backend.recording import Recording
+from tapegraph.compiler.cpu.script import Script
 from tapegraph.compiler.reads import Copies
 from tapegraph.engine.node import CONSTANT, new_key
 from tapegraph.engine.state import Listener, listening
@@ -37,7 +38,9 @@ class StepNotes(Listener):
     `run` is the backend's part of that: memory, runtime scalars and other guards.
     """
 
-    def __init__(self, device: str) -> None:
+    def __init__(self, device: str, replays_cpu: bool = False) -> None:
+        self._replays_cpu = replays_cpu
+        self.script: Script | None = None  # for `compile` on a CPU: the run's work, if it can be replayed
         self.run, self._start = Recording(device), new_key()
         self.tensors: dict[int, OlderTensor] = {}  # by key
         self.modes: dict[int, tuple[Any, bool]] = {}  # by id: a module, and whether it began in training
@@ -76,7 +79,7 @@ class StepNotes(Listener):
         return all(map(operator.call, self.run.guards))
 
     def on_use(self, x: Tensor) -> None:
-        if x._device != CPU and x._device not in devices.virtual_devices:
+        if (x._device != CPU or self._replays_cpu) and x._device not in devices.virtual_devices:
             self.run.devices.add(x._device)
             self.run.used.append(weakref.ref(owner_of(x._array)))
             if x._key < self._start and x._key not in self.tensors:

@@ -9,15 +9,15 @@ import contextlib
 import dataclasses
 import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tapegraph.backend import devices
+from tapegraph.backend import devices, recording
 from tapegraph.backend.common import address
-from tapegraph.backend.devices import Array, owner_of
+from tapegraph.backend.devices import CPU, Array, owner_of
 from tapegraph.backend.regions import Layout
 from tapegraph.compiler import lazy
 from tapegraph.compiler.lazy import LazyArray
@@ -28,6 +28,7 @@ from tapegraph.engine.node import new_key
 from tapegraph.engine.record import Definition, Record
 from tapegraph.engine.state import Listener, local
 from tapegraph.engine.tensor import Tensor
+from tapegraph.transforms.opaque_calls import OpaqueCalls
 from tapegraph.utils import source
 from tapegraph.utils.trees import leaves_of, map_leaves
 
@@ -59,6 +60,7 @@ class Report(NamedTuple):
     launched: list[Launched]
     opaque: list[Origin]
     records: dict[int, Record]  # a copy of each recorded op, by the key of its origin in either pass
+    problem: str | None = None  # why a CPU cannot replay it
 
 
 class Tracer(Listener, state.Tracer):
@@ -69,6 +71,8 @@ class Tracer(Listener, state.Tracer):
         self._aliased: list[Array] = []
         self._raw: set[int] = set()  # the keys of the tensors that a plain call would have as raw arrays
         self._count = 0
+        self._calls = OpaqueCalls(trace.script)
+        self.noted_scalars = 0  # the runtime scalars that were taken inside the script's calls
 
     # Ops
 
@@ -114,7 +118,8 @@ class Tracer(Listener, state.Tracer):
         result = traced(definition)(*args, **kwargs)
         results = [y for y in leaves_of(result) if isinstance(y, Tensor)]
         if self._place_of(definition) == OPAQUE and self._keeps_results(definition):
-            self._take_over(results, tensors)
+            with self.trace.script.fetching():
+                self._take_over(results, tensors)
         if is_raw is not None:
             (self._raw.update if is_raw else self._raw.difference_update)([y._key for y in results])
         if is_raw is not None and origin is not None:
@@ -136,6 +141,8 @@ class Tracer(Listener, state.Tracer):
 
     def run(self, definition: Definition, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Call an op's forward or one of its closures, with the kind of arrays that it needs."""
+        if definition.calls_user_code:
+            self.cannot_replay(f"{definition.name} runs code of your own")
         if not definition.is_built_in:
             self.trace.note_opaque()
             return function(*args, **kwargs)
@@ -148,18 +155,23 @@ class Tracer(Listener, state.Tracer):
             convert = lazy.concrete if self._keeps_results(definition) else self._exposed
         else:
             convert = self._viewing
-        aliases = {
-            key: _with_array(x, array)
-            for key, x in given.items()
-            if (array := convert(x._array)) is not x._array
-        }
+        with self.trace.script.fetching():
+            aliases = {
+                key: _with_array(x, array)
+                for key, x in given.items()
+                if (array := convert(x._array)) is not x._array
+            }
         if aliases:
             args, kwargs = map_leaves(lambda x: aliases.get(id(x), x), (args, kwargs))
         try:
             self.place = place
             is_ours = place == OPAQUE and not definition.calls_user_code
             with self.trace.reads.own_work() if is_ours else _NO_CONTEXT:
-                returned = function(*args, **kwargs)
+                if is_ours and outside != OPAQUE and self.trace.device == CPU:
+                    with self._counting_scalars():
+                        returned = self._calls.run(function, function is definition.forward, args, kwargs)
+                else:
+                    returned = function(*args, **kwargs)
         finally:
             self.place = outside
         originals = {id(alias): given[key] for key, alias in aliases.items()}
@@ -167,6 +179,27 @@ class Tracer(Listener, state.Tracer):
             if isinstance(y, Tensor) and id(y._base) in originals:
                 y._base = originals[id(y._base)]
         return returned
+
+    @contextlib.contextmanager
+    def _counting_scalars(self) -> Iterator[None]:
+        step: Any = recording.local.step
+        before = step.scalar_count
+        yield
+        self.noted_scalars += step.scalar_count - before
+
+    def repeat(self, function: Callable[..., object], arrays: Sequence[Array]) -> None:
+        def again(*given: Array) -> list[Array]:
+            function(*given)
+            return []
+
+        if self.trace.device != CPU:
+            again(*arrays)
+            return
+        with self._counting_scalars(), self.trace.script.calling(again, arrays, is_pure=False):
+            again(*arrays)
+
+    def cannot_replay(self, problem: str) -> None:
+        self.trace.script.refuse(problem)
 
     def _viewing(self, array: Array) -> Array:
         is_ours = type(array) is not LazyArray and devices.device_of(array) == self.trace.device
@@ -205,9 +238,10 @@ class Tracer(Listener, state.Tracer):
                 gradients = map_leaves(
                     lambda x: _with_array(x, x._array) if isinstance(x, Tensor) else x, gradients
                 )
-                self._take_over(
-                    [x for x in leaves_of(gradients) if isinstance(x, Tensor)], leaves_of(incoming)
-                )
+                with self.trace.script.fetching():
+                    self._take_over(
+                        [x for x in leaves_of(gradients) if isinstance(x, Tensor)], leaves_of(incoming)
+                    )
             return gradients
 
         return map_leaves(lambda closure: functools.partial(traced, closure), backward)
@@ -240,6 +274,8 @@ class Tracer(Listener, state.Tracer):
 
     def data_of(self, array: Array) -> Array:
         if self.place == OUTSIDE:
+            if self.trace.script.running is None:
+                self.cannot_replay("it takes a tensor's raw array, as x.data does")
             return self._exposed(array)
         return array if self.place == FUSIBLE else lazy.pinned(array)
 
@@ -266,6 +302,8 @@ class Tracer(Listener, state.Tracer):
     def on_write(self, array: Array) -> None:
         if type(array) is not LazyArray:  # whose own writes see to this
             self.trace.reads.before_write(array)
+            if self.trace.device == CPU:
+                self.trace.script.on_write(array)
 
     def on_array(self, array: Array) -> None:
         if type(owner := owner_of(array)) is LazyArray:  # which must go on standing for that memory
@@ -283,7 +321,8 @@ class Tracer(Listener, state.Tracer):
 
     def store_gradients(self) -> None:
         """Give every `.grad` real memory, which optimizers and replays need."""
-        make_real(self.lazy_gradients())
+        with self.trace.script.fetching():
+            make_real(self.lazy_gradients())
         self._leaves.clear()
 
     def report(self) -> Report:

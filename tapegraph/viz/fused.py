@@ -36,6 +36,8 @@ def summary(report: Report) -> Table:
     notes = ["A kernel's bytes, read and written, and its time are for one launch."]
     if report.opaque:
         notes += ["Not fused, and not counted above:", *(f"  {line}" for line in _lines(report.opaque, None))]
+    if report.problem:
+        notes.append(f"Each call is traced again, because {report.problem}.")
     return Table("\n".join(aligned(cells) + notes))
 
 

@@ -186,6 +186,7 @@ def test_no_function_of_our_namespaces_gives_detached_values(library, tmp_path, 
     monkeypatch.chdir(tmp_path)
     found = stand_ins.for_module(importlib.import_module(library))
     names = [name for name in found if not re.match("empty|ndarray|test|info|show_|se[te]", name)]
+    names = [name for name in names if name != "quad"]  # whose estimate of its error has no gradient
     ours = importlib.import_module(f"tapegraph.{library}")
     assert names and [name for name in names if drops_a_gradient(getattr(ours, name))] == []
 

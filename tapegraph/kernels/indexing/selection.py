@@ -111,6 +111,8 @@ class Selection:
         self._index, self._shape = (*self._basic, ...), shape
         kept = [item for item in self._basic if type(item) is not int]
         self.ndim = len(kept) + len(shape) - axis  # of what it selects
+        if trace is not None and device == devices.CPU:
+            trace.script.fixed += self._arrays
         if arrays:
             try:
                 if len(self._arrays) > 1:
@@ -172,15 +174,19 @@ class Selection:
             view = x[self._index]
             copying.write(view, _broadcast(values, view.shape))
             return
-        values, view = lazy.concrete(values), self._view(lazy.pinned(x))
+        if type(x) is lazy.LazyArray:
+            return lazy.in_place(self.set, x, values)
+        values, view = lazy.concrete(values), self._view(x)
         devices.require_writable(x)
         rows = self._as_rows(values, view)
         self._put(view, rows.copy() if self._distinct else rows[self._last_writers(view)])
 
     def clear(self, x: Array) -> None:
         """Write zeros into `x`."""
-        if self._arrays:
-            view = self._view(lazy.pinned(x))
+        if self._arrays and type(x) is lazy.LazyArray:
+            lazy.in_place(self.clear, x)
+        elif self._arrays:
+            view = self._view(x)
             view[tuple(self._arrays)] = devices.xp_of(view).zeros((), x.dtype)
         else:
             copying.write(x[self._index], None)
@@ -193,7 +199,9 @@ class Selection:
                 view, values if values.shape == view.shape else _broadcast(values, view.shape), True
             )
             return
-        values, view = lazy.concrete(values), self._view(lazy.pinned(x))
+        if type(x) is lazy.LazyArray:
+            return lazy.in_place(self.add, x, values)
+        values, view = lazy.concrete(values), self._view(x)
         devices.require_writable(x)
         if self._add_as_embedding(view, values):
             return

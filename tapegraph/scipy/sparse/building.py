@@ -35,7 +35,7 @@ def constructor(name: str) -> Constructor:
     """Return what stands for SciPy's class of that name."""
     real = getattr(scipy.sparse, name)
     make = answering(real, f"scipy.sparse.{name}", functools.partial(_construct, name))
-    members = {"_real": real, "_make": make, "__doc__": real.__doc__, "__module__": __package__}
+    members = {"_real": real, "_make": make, "__doc__": f"SciPy's {name}.", "__module__": __package__}
     return Constructor(name, (), members)
 
 

@@ -1,0 +1,164 @@
+"""Compiles the kernels that source.py writes, by llvmlite, and runs them on a pool of threads.
+
+A kernel takes some microseconds, and waking a thread far longer. So the helpers wait in native code
+(threads.ll) while kernels keep coming, and sleep in Python only after a pause.
+"""
+
+import ctypes
+import functools
+import importlib
+import os
+import re
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tapegraph.backend.common import address
+from tapegraph.compiler import families
+from tapegraph.compiler.cpu import ir
+from tapegraph.compiler.cpu.source import Source
+from tapegraph.compiler.families import HOLE, Hole, Literals
+
+INSTALL = 'pip install "tapegraph[cpu]"'
+HEADER = 4  # the words of a launch that come before its kernel's own
+_WORTH_A_THREAD = 150_000  # of a source's cost
+_PATIENCE = 300_000  # looks for work, which take about 0.1 ms
+
+_lock = threading.RLock()  # LLVM's context is not for two threads at once
+
+
+@functools.cache
+def problem() -> str | None:
+    """Return the reason why no loops can be compiled, or None if they can."""
+    try:
+        llvm = importlib.import_module("llvmlite.binding")
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+        llvm.check_jit_execution()
+    except (ImportError, OSError) as error:
+        return "llvmlite is not installed" if getattr(error, "name", "") == "llvmlite" else str(error)
+    return None if llvm.llvm_version_info >= (20,) else "llvmlite is older than 0.45"
+
+
+@functools.cache
+def _llvm() -> tuple[Any, Any, Any]:
+    """Return llvmlite's binding, this processor, and the engine that holds all compiled code."""
+    llvm = importlib.import_module("llvmlite.binding")
+    target, features = llvm.Target.from_default_triple(), llvm.get_host_cpu_features().flatten()
+    machines = [target.create_target_machine(llvm.get_host_cpu_name(), features, opt=2, jit=True) for _ in range(2)]
+    return llvm, machines[0], llvm.create_mcjit_compiler(llvm.parse_assembly(""), machines[1])
+
+
+@functools.cache
+def vector_bytes() -> int:
+    return 64 if _llvm()[0].get_host_cpu_features().get("avx512f") else 32
+
+
+def _load(text: str, *names: str) -> list[int]:
+    """Compile a module, and return the addresses of those functions."""
+    with _lock:
+        llvm, machine, engine = _llvm()
+        module = llvm.parse_assembly(text)
+        module.triple, module.data_layout = machine.triple, str(machine.target_data)
+        options = llvm.create_pipeline_tuning_options(speed_level=1)
+        builder = llvm.create_pass_builder(machine, options)
+        builder.getModulePassManager().run(module, builder)
+        engine.add_object_file(llvm.ObjectFileRef.from_data(machine.emit_object(module)))
+        engine.finalize_object()
+        return [engine.get_function_address(name) for name in names]
+
+
+class Launch(NamedTuple):
+    """A compiled kernel. Its words are `header`, the inputs' and the outputs' addresses, and `numbers`."""
+
+    header: list[int]
+    numbers: list[int]
+    text: str
+
+
+def prepare(sources: Sequence[Source]) -> list[Launch]:
+    own = [tuple([ir.literal(x.value, np.dtype(x.type)) for x in source.holes]) for source in sources]
+    kinds = [(x.body, x.declared, len(x.inputs), x.output_count, *[h.type for h in x.holes]) for x in sources]
+    launches = []
+    for source, family, literals in zip(sources, kinds, families.shared(kinds, own), strict=True):
+        kernel, text = _compiled(family, literals)
+        numbers = [_word(hole) for hole, literal in zip(source.holes, literals, strict=True) if literal is None]
+        threads = min(source.tasks, source.cost // _WORTH_A_THREAD)
+        count = len(source.inputs) + source.output_count + len(numbers)
+        launches.append(Launch([kernel, source.tasks, threads, count], numbers, text))
+    return launches
+
+
+def _word(hole: Hole) -> int:
+    if hole.type == "int64":
+        return int(hole.value)
+    return int.from_bytes(np.asarray(hole.value, hole.type).tobytes(), "little", signed=True)
+
+
+@functools.cache  # machine code cannot be unloaded, so forgetting it would free little
+def _compiled(family: Any, literals: Literals) -> tuple[int, str]:
+    body, declared, inputs, outputs, *types = family
+    first, *texts = body.split(HOLE)
+    names = [literal or f"%number{n}" for n, literal in enumerate(literals)]
+    words = [*[(f"%x{n}", "ptr") for n in range(inputs)], *[(f"%y{n}", "ptr") for n in range(outputs)]]
+    words += [(x, ir.TYPES[np.dtype(kind)]) for x, kind in zip(names, types, strict=True) if x[0] == "%"]
+    loads = [
+        f"  {name}.at = getelementptr i64, ptr %words, i64 {n}\n  {name} = load {kind}, ptr {name}.at"
+        for n, (name, kind) in enumerate(words)
+    ]
+    body = first + "".join([name + text for name, text in zip(names, texts, strict=True)])
+    with _lock:
+        name = f"kernel{_compiled.cache_info().misses}_{threading.get_ident()}"
+        head = f'define void @{name}(ptr %words, i64 %first, i64 %last) nounwind "min-legal-vector-width"="512" {{'
+        text = "\n".join([head, *loads, body, "  ret void", "}", *declared, ""])
+        return _load(text, name)[0], re.sub(name, "kernel", text, count=1)
+
+
+def thread_count() -> int:
+    """Return how many threads a kernel may use: `OMP_NUM_THREADS`, or the cores that this process may."""
+    named = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, int(named)) if named.isdecimal() else cores
+
+
+class _Pool:
+    def __init__(self) -> None:
+        run, help = _load(Path(__file__).with_name("threads.ll").read_text(encoding="utf-8"), "run", "help")
+        self._run = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)(run)
+        self._help = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)(help)
+        self.reset()
+
+    def reset(self) -> None:
+        self._threads, self._in_use = thread_count(), threading.Lock()
+        self._words = np.zeros(32 + 16 * self._threads, np.int64)
+        self._address = address(self._words)
+        self._alarms: list[threading.Lock] = []  # one for each helper, which sleeps while it is locked
+
+    def _helper(self, number: int, alarm: threading.Lock) -> None:
+        while alarm.acquire():
+            self._help(self._address, number, _PATIENCE)
+
+    def run(self, start: int, stop: int, threads: int) -> None:
+        threads = min(threads, self._threads)
+        if threads < 2 or self._in_use.locked():  # then another of Python's threads has the helpers
+            self._run(0, 1, start, stop)
+            return
+        with self._in_use:
+            while len(self._alarms) < threads - 1:
+                self._alarms.append(alarm := threading.Lock())
+                threading.Thread(target=self._helper, args=(len(self._alarms), alarm), daemon=True).start()
+            for alarm in self._alarms[: threads - 1]:
+                if alarm.locked():
+                    alarm.release()
+            self._run(self._address, threads, start, stop)
+
+
+@functools.cache
+def pool() -> _Pool:
+    made = _Pool()
+    if hasattr(os, "register_at_fork"):  # a child has none of the threads
+        os.register_at_fork(after_in_child=made.reset)
+    return made

@@ -1,0 +1,180 @@
+"""`Script`: the array work of one traced run on a CPU, which can be done again without the step's Python.
+
+A GPU's driver records all that is launched. A CPU has no such thing, so a script knows only what it is told:
+kernels, and *calls* of functions on real arrays, such as an op that is not fused. Whatever else touches
+real memory sets its `problem`, and the step is then traced in every call.
+
+A *slot* is memory that each run makes anew: an argument, or a result of a step. Any other array is *fixed*, such
+as a parameter or a constant, and every replay uses it where it is.
+"""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tapegraph.backend import copying
+from tapegraph.backend.common import address
+from tapegraph.backend.devices import Array, owner_of
+from tapegraph.backend.dtypes import DType
+from tapegraph.backend.regions import Layout
+from tapegraph.compiler.cpu.jit import Launch
+
+
+@dataclass(eq=False, slots=True)
+class Slot:
+    """It has the layout of the first array that was seen in it. `same_as` replaces a needless copy."""
+
+    start: int  # that array's address in the traced run
+    layout: Layout
+    dtype: DType
+    same_as: "View | None" = None
+
+
+class View(NamedTuple):
+    """An array, `offset` bytes into a slot or a fixed array."""
+
+    of: Slot | Array
+    offset: int
+    layout: Layout
+    dtype: DType
+
+    def resolved(self) -> "View":
+        if type(self.of) is not Slot or (other := self.of.same_as) is None:
+            return self
+        return self._replace(of=other.of, offset=other.offset + self.offset).resolved()
+
+    @property
+    def memory(self) -> object:
+        """What tells whether two views may overlap."""
+        return self.of if type(self.of) is Slot else id(owner_of(self.of, is_real=True))
+
+
+@dataclass(eq=False, slots=True)
+class Step:
+    """A kernel's launch, or a function from the inputs to a list with an array for each of `outputs`."""
+
+    work: Launch | Callable[..., Sequence[Array]]
+    inputs: list[View]
+    outputs: list[Slot | None] = field(default_factory=list)  # None for one that views older memory
+    writes: list[View] = field(default_factory=list)
+    is_pure: bool = True  # so that it can be left out if nothing reads its outputs
+    readers: list["Step"] = field(default_factory=list)  # later calls, which use what this one has kept
+
+
+class Script:
+    """`outline` and `fixed` have what two runs must agree on, if either is to stand for all later ones."""
+
+    def __init__(self) -> None:
+        self.steps: list[Step] = []
+        self.arguments: list[Slot | None] = []
+        self.problem: str | None = None
+        self.outline: list[Any] = []
+        self.fixed: list[Array] = []
+        self.running: Step | None = None  # the call that is being made
+        self._slots: dict[int, tuple[Slot, Any]] = {}  # by the id of the memory's owner
+        self._may_fetch = False
+
+    def refuse(self, problem: str) -> None:
+        self.problem = self.problem or problem
+
+    # Arrays
+
+    def owns(self, array: Array) -> bool:
+        return id(owner_of(array, is_real=True)) in self._slots
+
+    def new(self, array: Array) -> Slot | None:
+        """Return a slot for an array's memory, unless it has one."""
+        if (key := id(owner := owner_of(array, is_real=True))) in self._slots or not array.size:
+            return None
+        slots, slot = self._slots, Slot(address(array), Layout.of(array), array.dtype)
+        slots[key] = slot, weakref.ref(owner, lambda _: slots.pop(key, None))
+        return slot
+
+    def view(self, array: Array, shift: int = 0) -> View:
+        found = self._slots.get(id(owner_of(array, is_real=True))) if array.size else None
+        if found is None:
+            self.fixed.append(array)
+            return View(array, shift, Layout.of(array), array.dtype)
+        return View(found[0], address(array) - found[0].start + shift, Layout.of(array), array.dtype)
+
+    @contextlib.contextmanager
+    def fetching(self) -> Iterator[None]:
+        """Let lazy arrays give their real memory, to a call that will be noted, or to a mere check."""
+        before, self._may_fetch = self._may_fetch, self.running is None
+        try:
+            yield
+        finally:
+            self._may_fetch = before
+
+    def on_fetch(self) -> None:
+        if not self._may_fetch:
+            self.refuse("it works on an array's memory outside any op, as a computed index or mask does")
+
+    def on_write(self, array: Array) -> None:
+        if self.running is None:
+            self.refuse("it writes into a tensor that is older than the call, outside any op or optimizer")
+        else:
+            self.running.writes.append(self.view(array))
+
+    # Steps
+
+    def launch(self, launch: Launch, inputs: list[View], outputs: Sequence[Array]) -> None:
+        self.steps.append(Step(launch, inputs, list(map(self.new, outputs))))
+
+    @contextlib.contextmanager
+    def calling(self, again: Callable[..., Sequence[Array]], inputs: Sequence[Array], is_pure: bool) -> Iterator[Step]:
+        """Note a call, for which a replay calls `again`. The caller ends with `returned`."""
+        step = Step(again, list(map(self.view, inputs)), is_pure=is_pure)
+        if self.running is not None:
+            self.refuse("an op that is not fused keeps a lazy array")
+        before = self.running, self._may_fetch
+        try:
+            self.running, self._may_fetch = step, False
+            yield step
+        finally:
+            self.running, self._may_fetch = before
+        self.steps.append(step)
+
+    def returned(self, step: Step, inputs: Sequence[Array], results: Sequence[Array]) -> None:
+        given = {id(owner_of(x, is_real=True)) for x in inputs}
+        step.outputs = [None if id(owner_of(y, is_real=True)) in given else self.new(y) for y in results]
+
+    def call(self, function: Callable[..., Any], arrays: Sequence[Array], is_write: bool = False) -> Any:
+        """Return `function(*arrays)`: a new array, a list of them, or with `is_write` nothing."""
+
+        def again(*given: Array) -> Sequence[Array]:
+            found = function(*given)
+            return [] if is_write else found if type(found) is list else [np.asarray(found)]
+
+        with self.calling(again, arrays, not is_write) as step:
+            step.writes += step.inputs[:is_write]
+            self.returned(step, arrays, results := again(*arrays))
+        return results
+
+    def copied(self, array: Array, copy: Callable[[Array], Array]) -> Array:
+        """Return a copy that a replay needs only if something writes into the array while it is read."""
+        if self.running is not None:  # only the trace can use it, and that is not part of the call
+            self.refuse("an op that is not fused reads a lazy array")
+        (made,) = self.call(copy, [array])
+        step = self.steps[-1]
+        if step.outputs[0] is not None and Layout.of(made) == Layout.of(array):
+            step.outputs[0].same_as = step.inputs[0]
+        return made
+
+    def agrees_with(self, other: "Script") -> bool:
+        """Return whether two runs did the same, on the same constants."""
+        return (
+            self.outline == other.outline
+            and len(self.fixed) == len(other.fixed)
+            and all(map(_is_same, self.fixed, other.fixed))
+        )
+
+
+def _is_same(a: Array, b: Array) -> bool:
+    if (a.shape, a.dtype) != (b.shape, b.dtype):
+        return False
+    return (address(a), a.strides) == (address(b), b.strides) or copying.has_same_bytes(a, b)

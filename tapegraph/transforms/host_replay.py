@@ -1,0 +1,51 @@
+"""`HostReplay`: what `Replay` is to a GPU, for a compiled step on a CPU."""
+
+import threading
+from collections.abc import Sequence
+
+from tapegraph.backend.devices import Array, owner_of
+from tapegraph.compiler.cpu.player import Player, Unplayable
+from tapegraph.compiler.cpu.script import Script, Slot
+from tapegraph.engine import storage
+from tapegraph.engine.tensor import Tensor
+from tapegraph.transforms.step_notes import StepNotes
+
+
+class HostReplay:
+    """Made just after a traced run that gave those `outputs`. It raises `Unplayable` if it cannot repeat that."""
+
+    def __init__(self, script: Script, notes: StepNotes, outputs: Sequence[Array]) -> None:
+        older = [(x, kind) for tensor, _, kind in notes.tensors.values() if (x := tensor()) is not None]
+        written = [view.of for step in script.steps for view in step.writes if type(view.of) is not Slot]
+        self._written = {id(owner_of(array, is_real=True)) for array in written}
+        if not self._written <= {id(owner_of(x._array, is_real=True)) for x, _ in older}:
+            raise Unplayable("it writes into a raw array")
+        if any(each.is_read and each.was_there for each in notes.gradients.values()):
+            raise Unplayable("it adds to gradients from before the call")
+        self._cleared = [each.leaf for each in notes.gradients.values()]
+        self._leaves = [leaf for leaf in self._cleared if leaf._grad is not None]
+        results = [*outputs, *[leaf._grad._array for leaf in self._leaves]]  # type: ignore[union-attr]
+        if not all(script.owns(each) for each in results if each.size):
+            raise Unplayable("it sets a gradient to an array from elsewhere")
+        self._player, self._count = Player(script, list(map(script.view, results))), len(outputs)
+        self._modes = [(each, each.training) for each, mode in notes.modes.values() if each.training != mode]
+        self._kinds = [(x, x._kind) for x, kind in older if x._kind != kind]
+        self._storages = list({id(x): x for x in map(storage.storage_of, written)}.values())
+        self._lock = threading.Lock()
+
+    def writes(self, array: Array) -> bool:
+        return id(owner_of(array, is_real=True)) in self._written
+
+    def __call__(self, arguments: Sequence[Array]) -> list[Array]:
+        with self._lock:
+            results = self._player(arguments)
+        for leaf in self._cleared:
+            leaf._grad = None
+        for leaf, array in zip(self._leaves, results[self._count :], strict=True):
+            leaf._grad = Tensor(array)
+        for x, kind in self._kinds:
+            x._own_node().kind = kind
+        for module, mode in self._modes:
+            module.training = mode
+        storage.after_write(self._storages)
+        return results[: self._count]
