@@ -16,7 +16,6 @@ unless one of two checks fails.
 
 import contextlib
 import enum
-import functools
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -87,7 +86,7 @@ class Reads:
         if (known := reads.get(key)) and self._is_unchanged(known) and (value := known.value()):
             return value
         if isinstance(array, np.ndarray):
-            copy = self._script.copied(array, functools.partial(_copied, footprint=footprint))
+            copy = self._script.copied(array, lambda x: _copied(x, footprint))
         else:
             copy = None if self._step else _copied(array, footprint)
         value = Value.of(array if copy is None else copy)

@@ -28,7 +28,7 @@ from tapegraph.backend.devices import CPU, Array, Shape
 from tapegraph.backend.dtypes import DType
 from tapegraph.compiler import lazy
 from tapegraph.compiler.cpu.player import Unplayable
-from tapegraph.compiler.cpu.script import Script
+from tapegraph.compiler.cpu.script import Script, checksums
 from tapegraph.compiler.lazy import LazyArray
 from tapegraph.compiler.reads import Copies
 from tapegraph.compiler.trace import Trace
@@ -271,12 +271,15 @@ def _run_traced(reports: list[Report], call: Call) -> tuple[StepNotes, _Run, lis
 
 def _record_on_host(reports: list[Report], call: Call, warm_up: StepNotes) -> Recorded:
     """Unlike a GPU's, this recording does the call's work. So its first replay only hands over the results."""
+    before = checksums(warm_up.script.fixed)  # type: ignore[union-attr]
     notes, run, arrays = _run_traced(reports, call)
     first, script = [arrays], run.script
     try:
         if script.problem or not script.agrees_with(warm_up.script):  # type: ignore[arg-type]
             raise Unplayable(script.problem or "its numbers or raw arrays differ from one call to the next")
         again = HostReplay(script, notes, arrays)
+        if any(checksums([x])[0][1] != total for x, total in before if not again.writes(x)):
+            raise Unplayable("it changes a raw array that it has given to an op")
     except Unplayable as reason:
         reports[:] = [reports[0]._replace(problem=str(reason))]
         return Recorded(never, lambda call: run.results(call, first.pop()))

@@ -337,10 +337,9 @@ def test_many_reshapes_in_a_row(shape):
 
     compiled, x = tg.compile(shuffled), np.arange(np.prod(shape), dtype="float32")
     assert_equal(compiled(x), shuffled(x))
-    assert all(
-        len(each.source or "") < 20_000 and "Index = long" not in (each.source or "")
-        for each in launches(compiled)
-    )
+    limit = 200_000 if tg.get_default_device() == "cpu" else 20_000  # LLVM's text has an instruction a line
+    texts = [each.source or "" for each in launches(compiled)]
+    assert all(len(text) < limit and "Index = long" not in text for text in texts)
 
 
 def test_zeros_and_infinities_keep_their_meaning():

@@ -31,13 +31,13 @@ def check(seed, device):
     program = Program(seed, mix, 14 if order == 1 else 8)
     f, inputs = derivatives(program, order), program.inputs(device)
     compiled = tg.compile(f)
-    first, *later = [compiled(*inputs) for _ in range(1 if device == "cpu" else 3)]
+    # A recording that froze any of its own inputs' values would give other results in the last call.
+    first, _, last = (compiled(*xs) for xs in (inputs, [0.5 - x for x in inputs], inputs))
     for got, wanted in zip(first, f(*inputs), strict=True):
         assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype)
         got, wanted = host(got), host(wanted)
         np.testing.assert_allclose(got, wanted, 0, MIXES[mix] * abs(wanted).max(initial=1))
-    for results in later:
-        assert [x.numpy().tobytes() for x in results] == [x.numpy().tobytes() for x in first]
+    assert [x.numpy().tobytes() for x in last] == [x.numpy().tobytes() for x in first]
 
 
 @pytest.mark.parametrize("seed", range(FIRST, FIRST + ON_A_CPU))

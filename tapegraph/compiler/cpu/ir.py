@@ -7,8 +7,9 @@ No instruction has a fast-math flag, so LLVM changes no result by a bit.
 """
 
 import contextlib
+import functools
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ import numpy as np
 from tapegraph.backend.dtypes import INTEGERS, DType, bool_, float32, float64, int64
 
 TYPES = {bool_: "i1", float32: "float", float64: "double"} | {x: f"i{8 * x.itemsize}" for x in INTEGERS}
+ATTRIBUTES = 'nounwind "min-legal-vector-width"="512"'  # or LLVM would halve the widest vectors
 _IN_NAMES = {"float": "f32", "double": "f64"}
 
 
@@ -154,6 +156,7 @@ class Lanes:
         return self.converted("trunc" if own.itemsize > dtype.itemsize else "bitcast", dtype)
 
 
+@functools.cache
 def type_of(dtype: DType, width: int) -> str:
     if dtype not in TYPES:
         raise Unsupported(dtype)
@@ -260,6 +263,24 @@ class Code:
             yield at
             counter.set(at + 1)
             self.lines += f"  br label %{top}", f"{self.name('unreached')}:"
+
+
+def subroutine(function: Callable[[Lanes], Lanes]) -> Callable[[Lanes], Lanes]:
+    """Make a long function of one vector one of LLVM's, so that its text is written only once."""
+
+    @functools.cache
+    def defined(dtype: DType, width: int) -> tuple[str, dict[str, None]]:
+        y = function(x := Lanes(code := Code(), "%x", dtype, width))
+        name = f"own_{function.__name__}_{suffix(x)}"
+        head = f"define internal {x.type} @{name}({x}) alwaysinline {ATTRIBUTES} {{"
+        return name, code.declared | {"\n".join([head, *code.head, *code.lines, f"  ret {y}", "}"]): None}
+
+    def call(x: Lanes) -> Lanes:
+        name, needed = defined(x.dtype, x.width)
+        x.code.declared |= needed
+        return x.code.emit(f"call {x.type} @{name}({x})", x.dtype, x.width)
+
+    return call
 
 
 class Variable:

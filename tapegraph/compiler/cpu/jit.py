@@ -7,6 +7,7 @@ A kernel takes some microseconds, and waking a thread far longer. So the helpers
 import ctypes
 import functools
 import importlib
+import itertools
 import os
 import re
 import threading
@@ -25,16 +26,22 @@ from tapegraph.compiler.families import HOLE, Hole, Literals
 INSTALL = 'pip install "tapegraph[cpu]"'
 HEADER = 4  # the words of a launch that come before its kernel's own
 _WORTH_A_THREAD = 150_000  # of a source's cost
+_WORTH_OPTIMISING = 8000  # below this cost a kernel takes a microsecond or two anyway
 _PATIENCE = 300_000  # looks for work, which take about 0.1 ms
 
+_next_number = itertools.count().__next__
 _lock = threading.RLock()  # LLVM's context is not for two threads at once
+
+
+def _binding() -> Any:
+    return importlib.import_module("llvmlite.binding")
 
 
 @functools.cache
 def problem() -> str | None:
     """Return the reason why no loops can be compiled, or None if they can."""
     try:
-        llvm = importlib.import_module("llvmlite.binding")
+        llvm = _binding()
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
         llvm.check_jit_execution()
@@ -43,29 +50,36 @@ def problem() -> str | None:
     return None if llvm.llvm_version_info >= (20,) else "llvmlite is older than 0.45"
 
 
+def _machine(level: int) -> Any:
+    """Return this processor, as a target for that level of optimisation."""
+    llvm = _binding()
+    name, features = llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
+    return llvm.Target.from_default_triple().create_target_machine(name, features, opt=level, jit=True)
+
+
+_kept_machine = functools.cache(_machine)
+
+
 @functools.cache
-def _llvm() -> tuple[Any, Any, Any]:
-    """Return llvmlite's binding, this processor, and the engine that holds all compiled code."""
-    llvm = importlib.import_module("llvmlite.binding")
-    target, features = llvm.Target.from_default_triple(), llvm.get_host_cpu_features().flatten()
-    machines = [target.create_target_machine(llvm.get_host_cpu_name(), features, opt=2, jit=True) for _ in range(2)]
-    return llvm, machines[0], llvm.create_mcjit_compiler(llvm.parse_assembly(""), machines[1])
+def _engine() -> Any:
+    """Return what holds all the compiled code. It takes a machine for its own."""
+    return _binding().create_mcjit_compiler(_binding().parse_assembly(""), _machine(0))
 
 
 @functools.cache
 def vector_bytes() -> int:
-    return 64 if _llvm()[0].get_host_cpu_features().get("avx512f") else 32
+    return 64 if _binding().get_host_cpu_features().get("avx512f") else 32
 
 
-def _load(text: str, *names: str) -> list[int]:
+def _load(text: str, names: Sequence[str], is_optimised: bool = True) -> list[int]:
     """Compile a module, and return the addresses of those functions."""
     with _lock:
-        llvm, machine, engine = _llvm()
+        llvm, machine, engine = _binding(), _kept_machine(2 * is_optimised), _engine()
         module = llvm.parse_assembly(text)
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
-        options = llvm.create_pipeline_tuning_options(speed_level=1)
-        builder = llvm.create_pass_builder(machine, options)
-        builder.getModulePassManager().run(module, builder)
+        if is_optimised:
+            builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=1))
+            builder.getModulePassManager().run(module, builder)
         engine.add_object_file(llvm.ObjectFileRef.from_data(machine.emit_object(module)))
         engine.finalize_object()
         return [engine.get_function_address(name) for name in names]
@@ -81,7 +95,7 @@ class Launch(NamedTuple):
 
 def prepare(sources: Sequence[Source]) -> list[Launch]:
     own = [tuple([ir.literal(x.value, np.dtype(x.type)) for x in source.holes]) for source in sources]
-    kinds = [(x.body, x.declared, len(x.inputs), x.output_count, *[h.type for h in x.holes]) for x in sources]
+    kinds = [(x.body, x.declared, x.cost > _WORTH_OPTIMISING, len(x.inputs), x.output_count, *[h.type for h in x.holes]) for x in sources]
     launches = []
     for source, family, literals in zip(sources, kinds, families.shared(kinds, own), strict=True):
         kernel, text = _compiled(family, literals)
@@ -100,7 +114,7 @@ def _word(hole: Hole) -> int:
 
 @functools.cache  # machine code cannot be unloaded, so forgetting it would free little
 def _compiled(family: Any, literals: Literals) -> tuple[int, str]:
-    body, declared, inputs, outputs, *types = family
+    body, declared, is_optimised, inputs, outputs, *types = family
     first, *texts = body.split(HOLE)
     names = [literal or f"%number{n}" for n, literal in enumerate(literals)]
     words = [*[(f"%x{n}", "ptr") for n in range(inputs)], *[(f"%y{n}", "ptr") for n in range(outputs)]]
@@ -111,10 +125,10 @@ def _compiled(family: Any, literals: Literals) -> tuple[int, str]:
     ]
     body = first + "".join([name + text for name, text in zip(names, texts, strict=True)])
     with _lock:
-        name = f"kernel{_compiled.cache_info().misses}_{threading.get_ident()}"
-        head = f'define void @{name}(ptr %words, i64 %first, i64 %last) nounwind "min-legal-vector-width"="512" {{'
+        name = f"kernel{_next_number()}"
+        head = f"define void @{name}(ptr %words, i64 %first, i64 %last) {ir.ATTRIBUTES} {{"
         text = "\n".join([head, *loads, body, "  ret void", "}", *declared, ""])
-        return _load(text, name)[0], re.sub(name, "kernel", text, count=1)
+        return _load(text, [name], is_optimised)[0], re.sub(name, "kernel", text, count=1)
 
 
 def thread_count() -> int:
@@ -126,7 +140,7 @@ def thread_count() -> int:
 
 class _Pool:
     def __init__(self) -> None:
-        run, help = _load(Path(__file__).with_name("threads.ll").read_text(encoding="utf-8"), "run", "help")
+        run, help = _load(Path(__file__).with_name("threads.ll").read_text(encoding="utf-8"), ["run", "help"])
         self._run = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)(run)
         self._help = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)(help)
         self.reset()

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tapegraph.backend.dtypes import bool_, float32, float64
-from tapegraph.compiler.cpu.ir import Lanes, Variable, alike, suffix, where
+from tapegraph.compiler.cpu.ir import Lanes, Variable, alike, subroutine, suffix, where
 
 # The first part of each constant ends in zeros, so that its product with a whole number is exact.
 _LN2 = {
@@ -74,6 +74,7 @@ def _exp_parts(x: Lanes) -> tuple[Lanes, Lanes]:
     return (r * r).call("fmuladd", _polynomial(r, [1 / math.factorial(k) for k in range(2, terms + 1)]), r), n
 
 
+@subroutine
 def exp(x: Lanes) -> Lanes:
     info = np.finfo(x.dtype)
     least = (info.minexp - info.nmant - 2) * math.log(2)
@@ -89,20 +90,24 @@ def _expm1_near(x: Lanes) -> Lanes:
     return (scale := _power_of_two(n, x.dtype)).call("fmuladd", p, scale - 1)
 
 
+@subroutine
 def expm1(x: Lanes) -> Lanes:
     return where(x > 40, exp(x), _expm1_near(x).call("copysign", x))
 
 
+@subroutine
 def tanh(x: Lanes) -> Lanes:
     grown = _expm1_near(x.call("fabs") * 2)
     return (grown / (grown + 2)).call("copysign", x)
 
 
+@subroutine
 def expit(x: Lanes) -> Lanes:
     small = exp(-x.call("fabs"))
     return where(x < 0, small, 1) / (small + 1)
 
 
+@subroutine
 def log(x: Lanes) -> Lanes:
     info = np.finfo(x.dtype)
     is_tiny = x < info.tiny
@@ -116,6 +121,7 @@ def log(x: Lanes) -> Lanes:
     return where(x > 0, where(x < math.inf, y, x), where(x.equals(0), x.like(-math.inf), math.nan))
 
 
+@subroutine
 def log1p(x: Lanes) -> Lanes:
     y = log(whole := x + 1)
     lost = (x - (whole - 1)) / whole  # by rounding the sum
@@ -137,7 +143,14 @@ def _wave(x: Lanes, name: str) -> Lanes:
     return result.get()
 
 
-sin, cos = functools.partial(_wave, name="sin"), functools.partial(_wave, name="cos")
+@subroutine
+def sin(x: Lanes) -> Lanes:
+    return _wave(x, "sin")
+
+
+@subroutine
+def cos(x: Lanes) -> Lanes:
+    return _wave(x, "cos")
 
 
 @functools.cache
@@ -149,6 +162,7 @@ def _erf_polynomials() -> list[list[float]]:
     return [np.polynomial.Chebyshev.interpolate(*each).convert(kind=np.polynomial.Polynomial).coef.tolist() for each in fits]
 
 
+@subroutine
 def erf(x: Lanes) -> Lanes:
     if x.dtype != float32:
         return from_library("erf", x)

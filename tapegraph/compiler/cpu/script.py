@@ -10,6 +10,7 @@ as a parameter or a constant, and every replay uses it where it is.
 
 import contextlib
 import weakref
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -172,6 +173,12 @@ class Script:
             and len(self.fixed) == len(other.fixed)
             and all(map(_is_same, self.fixed, other.fixed))
         )
+
+
+def checksums(arrays: Sequence[Array]) -> list[tuple[Array, int]]:
+    """Return each distinct array with a checksum. Only that shows a write by NumPy itself."""
+    distinct = {(address(x), x.strides, x.shape): x for x in arrays}
+    return [(x, zlib.crc32(np.ascontiguousarray(x).reshape(-1).view(np.uint8).data)) for x in distinct.values()]
 
 
 def _is_same(a: Array, b: Array) -> bool:
