@@ -56,7 +56,7 @@ class _Row:
 
     def _run_ours(self, device: str, speed_up: Any = None) -> Run:
         is_captured = speed_up is not None
-        model, x, labels = self.start(device, is_captured)
+        model, x, labels = self.start(device, speed_up is tg.capture)
         parameters, start = list(model.parameters()), model.state_dict() if is_captured else {}
         opt = tg.optim.Adam(parameters)
 

@@ -13,7 +13,7 @@ from tapegraph.backend.common import WARP, WIDEST_ACCESS, power_of_two, threads_
 from tapegraph.backend.devices import Array, Shape
 from tapegraph.backend.dtypes import DType
 from tapegraph.backend.plans import WIDEST_PACK, Operands, planned, planned_for_any_size
-from tapegraph.compiler import fused_source, layouts, lazy, symbols
+from tapegraph.compiler import fused_source, layouts, lazy, loops, symbols
 from tapegraph.compiler.layouts import Walk
 from tapegraph.compiler.programs import Program
 from tapegraph.compiler.symbols import Symbol
@@ -34,8 +34,17 @@ def run(program: Program, operands: Operands, shape: Shape, like: Array) -> Sequ
     if type(like) is lazy.LazyArray:
         return lazy.run(like.memory.trace, program, operands, shape)
     if not launcher.launches(like):
-        return program.run_on_host(operands, shape)
+        if math.prod(shape) < loops.MIN_SIZE:
+            return program.run_on_host(operands, shape)
+        return _run_on_host(operands, program, shape)
     return _run(operands, program, shape, devices.device_of(like))
+
+
+def _on_host(operands: Operands, program: Program, shape: Shape) -> Work:
+    return loops.plan(program, operands, shape) or functools.partial(program.run_on_host, shape=shape)
+
+
+_run_on_host = planned(_on_host)
 
 
 def _plan_for_a_layout(operands: Operands, function: Callable[..., Any], *settings: Any) -> Work:
@@ -44,7 +53,7 @@ def _plan_for_a_layout(operands: Operands, function: Callable[..., Any], *settin
         work = functools.partial(lazy.run, lazy.trace_among(operands), program, shape=shape)
         return on_used(program, operands, lambda _: work)
     if not launcher.launches(like):
-        return on_used(program, operands, lambda _: functools.partial(program.run_on_host, shape=shape))
+        return on_used(program, operands, lambda used: _on_host(used, program, shape))
     return on_used(program, operands, lambda used: _mapping(used, program, shape, devices.device_of(like)))
 
 

@@ -18,13 +18,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tapegraph.backend.common import address
+from tapegraph.backend.dtypes import DType, int64
 from tapegraph.compiler import families
 from tapegraph.compiler.cpu import ir
-from tapegraph.compiler.cpu.source import Source
+from tapegraph.compiler.cpu.source import LENGTH, Source
 from tapegraph.compiler.families import HOLE, Hole, Literals
 
 INSTALL = 'pip install "tapegraph[cpu]"'
-HEADER = 4  # the words of a launch that come before its kernel's own
 _WORTH_A_THREAD = 150_000  # of a source's cost
 _WORTH_OPTIMISING = 8000  # below this cost a kernel takes a microsecond or two anyway
 _PATIENCE = 300_000  # looks for work, which take about 0.1 ms
@@ -86,30 +86,61 @@ def _load(text: str, names: Sequence[str], is_optimised: bool = True) -> list[in
 
 
 class Launch(NamedTuple):
-    """A compiled kernel. Its words are `header`, the inputs' and the outputs' addresses, and `numbers`."""
+    """A compiled kernel. Its words are the `header`, the inputs' and the outputs' addresses, and `numbers`."""
 
-    header: list[int]
+    kernel: int  # its address
+    tasks: int
+    cost: int
+    arrays: int
     numbers: list[int]
     text: str
+    task_size: int
+
+    @property
+    def threads(self) -> int:
+        """The most that are worth using."""
+        return min(self.tasks, self.cost // _WORTH_A_THREAD)
+
+    @property
+    def header(self) -> list[int]:
+        return [self.kernel, self.tasks, self.threads, self.arrays + len(self.numbers)]
+
+    def resized(self, length: int) -> "Launch":
+        """Return it for another length, if it has one loop. The length is then its first number."""
+        own, *others = self.numbers
+        tasks, cost = -(-length // self.task_size), self.cost // own * length
+        return self._replace(tasks=tasks, cost=cost, numbers=[length, *others])
+
+    def run(self, addresses: list[int]) -> None:
+        words = np.array([*self.header, *addresses, *self.numbers], np.int64)
+        pool().run(start := address(words), start + words.nbytes, self.threads)
 
 
 def prepare(sources: Sequence[Source]) -> list[Launch]:
-    own = [tuple([ir.literal(x.value, np.dtype(x.type)) for x in source.holes]) for source in sources]
-    kinds = [(x.body, x.declared, x.cost > _WORTH_OPTIMISING, len(x.inputs), x.output_count, *[h.type for h in x.holes]) for x in sources]
+    own = [tuple(map(_literal, source.holes)) for source in sources]
+    kinds = [
+        (x.body, x.declared, x.cost > _WORTH_OPTIMISING, len(x.inputs), x.output_count, *map(_dtype, x.holes))
+        for x in sources
+    ]
     launches = []
     for source, family, literals in zip(sources, kinds, families.shared(kinds, own), strict=True):
         kernel, text = _compiled(family, literals)
         numbers = [_word(hole) for hole, literal in zip(source.holes, literals, strict=True) if literal is None]
-        threads = min(source.tasks, source.cost // _WORTH_A_THREAD)
-        count = len(source.inputs) + source.output_count + len(numbers)
-        launches.append(Launch([kernel, source.tasks, threads, count], numbers, text))
+        arrays = len(source.inputs) + source.output_count
+        launches.append(Launch(kernel, source.tasks, source.cost, arrays, numbers, text, source.task_size))
     return launches
 
 
+def _dtype(hole: Hole) -> DType:
+    return int64 if hole.type == LENGTH else np.dtype(hole.type)
+
+
+def _literal(hole: Hole) -> str | None:
+    return None if hole.type == LENGTH else ir.literal(hole.value, _dtype(hole))
+
+
 def _word(hole: Hole) -> int:
-    if hole.type == "int64":
-        return int(hole.value)
-    return int.from_bytes(np.asarray(hole.value, hole.type).tobytes(), "little", signed=True)
+    return int.from_bytes(np.asarray(hole.value, _dtype(hole)).tobytes(), "little", signed=True)
 
 
 @functools.cache  # machine code cannot be unloaded, so forgetting it would free little
@@ -118,7 +149,7 @@ def _compiled(family: Any, literals: Literals) -> tuple[int, str]:
     first, *texts = body.split(HOLE)
     names = [literal or f"%number{n}" for n, literal in enumerate(literals)]
     words = [*[(f"%x{n}", "ptr") for n in range(inputs)], *[(f"%y{n}", "ptr") for n in range(outputs)]]
-    words += [(x, ir.TYPES[np.dtype(kind)]) for x, kind in zip(names, types, strict=True) if x[0] == "%"]
+    words += [(x, ir.TYPES[kind]) for x, kind in zip(names, types, strict=True) if x[0] == "%"]
     loads = [
         f"  {name}.at = getelementptr i64, ptr %words, i64 {n}\n  {name} = load {kind}, ptr {name}.at"
         for n, (name, kind) in enumerate(words)

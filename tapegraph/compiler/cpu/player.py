@@ -94,6 +94,7 @@ class Player:
         last = _last_uses(steps, results)
         self._arguments, self._fixed = script.arguments, script.fixed
         self._fresh = list(dict.fromkeys(_slots_in(results)))
+        self._only = steps[0] if len(steps) == 1 else None
         self._buffers: dict[Slot, Array] = {}
         self._assign_buffers(steps, last)
         launched = {x for step in steps if type(step.work) is Launch for x in step.outputs}
@@ -158,7 +159,7 @@ class Player:
         table, pool = np.array(words, np.int64), jit.pool()
         places = np.array([*itertools.chain(*moving.values())], np.intp)
         offsets, which = table[places], np.repeat(np.arange(len(moving)), [*map(len, moving.values())])
-        start, threads = address(table), max([x.work.header[2] for x in steps])  # type: ignore[union-attr]
+        start, threads = address(table), max([x.work.threads for x in steps])  # type: ignore[union-attr]
 
         def launch() -> None:
             if moving:
@@ -166,6 +167,13 @@ class Player:
             pool.run(start, start + table.nbytes, threads)
 
         return launch
+
+    def as_one_launch(self) -> tuple[Launch, list[int]] | None:
+        """If that is all it does, return it, with the place of each of its arrays among arguments and results."""
+        if self._only is None or type(launch := self._only.work) is not Launch:
+            return None
+        slots = [*self._arguments, *self._fresh]
+        return launch, [slots.index(x) for x in [*[each.of for each in self._only.inputs], *self._only.outputs]]
 
     def __call__(self, arguments: Sequence[Array]) -> list[Array]:
         """Return the results. The arguments must be laid out as those of the script's run were."""

@@ -3,10 +3,8 @@
 import collections
 from collections.abc import Iterator
 
-import numpy as np
-
 from tapegraph.backend.common import address
-from tapegraph.backend.devices import CPU
+from tapegraph.backend.devices import CPU, Array
 from tapegraph.backend.timing import Span
 from tapegraph.compiler import host
 from tapegraph.compiler.cpu import jit, source
@@ -45,11 +43,9 @@ def run(kernels: collections.deque[Kernel], script: Script) -> Iterator[tuple[li
         outputs = array = None  # type: ignore[assignment]
 
 
-def _launch(kernel: Kernel, written: source.Source, launch: jit.Launch, script: Script) -> list[np.ndarray]:
+def _launch(kernel: Kernel, written: source.Source, launch: jit.Launch, script: Script) -> list[Array]:
     outputs = [allocate(each.shape, each.dtype, each.order, CPU) for each in kernel.outputs]
     inputs = [(x.array, -Extent.of(x).origin * x.dtype.itemsize) for x in written.inputs]
-    addresses = [address(array) + shift for array, shift in inputs] + list(map(address, outputs))
-    words = np.array([*launch.header, *addresses, *launch.numbers], np.int64)
-    jit.pool().run(address(words), address(words) + words.nbytes, launch.header[2])
+    launch.run([address(array) + shift for array, shift in inputs] + list(map(address, outputs)))
     script.launch(launch, [script.view(*each) for each in inputs], outputs)
     return outputs

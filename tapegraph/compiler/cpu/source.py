@@ -25,6 +25,7 @@ from tapegraph.compiler.indices import LOOKUP, QUOTIENT, VARIABLE, Index, Positi
 from tapegraph.compiler.schedule import Element, Kernel
 from tapegraph.compiler.values import BARRIER, CONSTANT, REDUCE, UPDATE, VIEW, Origin, Value
 
+LENGTH = "length"  # the type of the hole for the length of a kernel that has only one loop
 _TASK = 64  # vectors, where an axis that is not reduced is longer
 _MAX_SPREAD = 4  # a read with up to this stride loads all that lies between, and a wider one gathers
 _COMBINE = {"sum": "add", "max": "maximum", "min": "minimum"}
@@ -34,10 +35,11 @@ _NEUTRAL = {"sum": 0, "max": -math.inf, "min": math.inf}
 class Source(NamedTuple):
     body: str
     declared: tuple[str, ...]
-    holes: list[Hole]  # whose `type` is a dtype's name
+    holes: list[Hole]  # whose `type` is a dtype's name, or `LENGTH`
     inputs: list[Value]
     output_count: int
     tasks: int
+    task_size: int  # along the vectorised axis
     cost: int  # about the instructions of a scalar loop
     origins: list[Origin]
 
@@ -66,6 +68,7 @@ class _Writer:
         self.variables: dict[str, Lanes] = {}
         self.totals: dict[tuple[Value, int], Lanes] = {}  # those that are finished, by lane
         self.zero = self.code.constant(0, int64)
+        self._is_flat = not (self.nest.axes or self.nest.reductions or self.nest.segments[1:])
 
     def source(self) -> Source:
         nest, code = self.nest, self.code
@@ -88,7 +91,7 @@ class _Writer:
         tasks = blocks * math.prod([axis.length for axis in outer])
         return Source(
             *(body, tuple(code.declared), holes, [*self.inputs], len(self.kernel.outputs)),
-            *(tasks, nest.cost * self.kernel.size, [*self.origins]),
+            *(tasks, per_task * self.width, nest.cost * self.kernel.size, [*self.origins]),
         )
 
     def number(self, value: Any, dtype: DType = int64) -> Lanes:
@@ -100,14 +103,16 @@ class _Writer:
         """Yield once inside the loop over each segment, of which a task takes one block, or all."""
         for start, length in self.nest.segments:
             width = min(self.width, length)
-            first, last = self.zero, self.number(-(-length // width))
+            hole = self.holes.add(LENGTH if self._is_flat else int64.name, length)
+            count = Lanes(self.code, hole, int64) + 0  # so that the text has the hole only once
+            first, last = self.zero, (count + (width - 1)) / width
             if block is not None:
                 first = block * per_task
                 last = last.call("smin", first + per_task)
             with self.code.loop(first, last) as step:
                 at, repeats = step * width, None
-                if length % width or (block is not None and not self.nest.axes):  # which serves any length
-                    at, wanted = at.call("smin", self.number(length - width)), at
+                if length % width or self._is_flat:
+                    at, wanted = at.call("smin", count - width), at
                     repeats = at + self.code.counting(width) < wanted
                 self.variables[VECTOR] = at
                 yield _Place(start, length, width, repeats)

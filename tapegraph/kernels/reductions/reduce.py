@@ -13,7 +13,7 @@ from tapegraph.backend.devices import Array, Shape
 from tapegraph.backend.dtypes import DType
 from tapegraph.backend.elementwise import cast, joined, parts, widen
 from tapegraph.backend.plans import Operands, planned
-from tapegraph.compiler import fused, lazy, lazy_sums, symbols
+from tapegraph.compiler import fused, lazy, lazy_sums, loops, symbols
 from tapegraph.compiler.programs import Program, chunks, part_of
 
 _HOW = {"sum": "sum", "mean": "sum", "max": "max", "min": "min"}
@@ -69,7 +69,7 @@ def sums(
         return lambda _: [devices.xp_on(device).zeros(kept, dtype) for dtype in program.dtypes]
     if not launcher.launches(like):
         work = functools.partial(_sums_on_host, program, shape, axes, divisor)
-        return fused.on_used(program, operands, lambda _: work)
+        return fused.on_used(program, operands, lambda used: loops.plan(program, used, shape, axes, divisor) or work)
     reduction = fused.Reduction(axes, "sum", divisor, program.dtypes)
     return fused.on_used(program, operands, lambda used: fused.reducing(used, program, shape, reduction))
 
