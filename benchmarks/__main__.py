@@ -2,11 +2,13 @@ import argparse
 import contextlib
 
 import tapegraph as tg
-from benchmarks import gradients, msd, layers, small, spatial, training
+from benchmarks import gradients, layers, msd, small, spatial, training
 from benchmarks.harness import COMPILED, FLOOR, OURS, describe_machine, measure
 
 WORKLOADS = {
-    each.name: each for family in (layers, small, gradients, spatial, msd, training) for each in family.WORKLOADS
+    each.name: each
+    for family in (layers, small, gradients, spatial, msd, training)
+    for each in family.WORKLOADS
 }
 
 

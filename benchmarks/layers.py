@@ -33,7 +33,10 @@ def _ours(name: str, device: str) -> Run:
 def _theirs(name: str, device: str) -> Run:
     import torch
 
-    layer, (x, gy) = _LAYERS[name](torch.nn).to(device), (torch.tensor(each, device=device) for each in _values())
+    layer, (x, gy) = (
+        _LAYERS[name](torch.nn).to(device),
+        (torch.tensor(each, device=device) for each in _values()),
+    )
     x.requires_grad = True
 
     def run() -> list[torch.Tensor | None]:
@@ -45,6 +48,12 @@ def _theirs(name: str, device: str) -> Run:
 
 
 WORKLOADS = [
-    Workload(name, {OURS: functools.partial(_ours, name), "PyTorch": functools.partial(_theirs, name)}, "ms", 1e3, cpu_calls=20)
+    Workload(
+        name,
+        {OURS: functools.partial(_ours, name), "PyTorch": functools.partial(_theirs, name)},
+        "ms",
+        1e3,
+        cpu_calls=20,
+    )
     for name in _LAYERS
 ]

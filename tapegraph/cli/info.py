@@ -13,6 +13,7 @@ import tapegraph as tg
 from tapegraph.backend import blas, cards, cudnn, devices, libraries, nccl
 from tapegraph.backend.devices import CPU
 from tapegraph.cli import datasets
+from tapegraph.compiler.cpu import jit
 from tapegraph.distributed import job
 from tapegraph.viz import render
 
@@ -57,6 +58,11 @@ def _version(distribution: str) -> str | None:
 
 def _device_rows() -> Iterator[Row]:
     yield from _tried(CPU, "")
+    if problem := jit.problem():
+        slower = "tg.compile, and activations on large arrays, would be several times as fast"
+        yield "  loops", f"by NumPy, since {problem}. With compiled ones, {slower}: {jit.INSTALL}"
+    else:
+        yield "  loops", f"by llvmlite {_version('llvmlite')}, on {jit.thread_count()} threads"
     if problem := devices.gpu_problem():
         present = cards.present()
         where = f"For {present[0]}" if present else "With an NVIDIA GPU"

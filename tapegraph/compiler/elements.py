@@ -73,5 +73,3 @@ def in_order(roots: Sequence[Element], kernel: Kernel, known: Container[Element]
             waiting.append((element, True))
             waiting += [(each, False) for each in reversed(inputs_of(value, at))]
     return list(done)
-
-

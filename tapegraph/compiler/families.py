@@ -1,8 +1,8 @@
 """Lets the steps of a loop share one compiled kernel.
 
 Numbers that may differ between them are left as *holes* in a kernel's text. Kernels whose text differs only
-there are one *family*. A hole is a literal while all of a family agree on it, and becomes a parameter once two
-differ.
+there are one *family*. A hole is a literal while all of a family agree on it, and becomes a parameter once
+two differ.
 """
 
 from collections.abc import Hashable, Sequence

@@ -1,4 +1,4 @@
-"""Runs one kernel of a schedule on a CPU, with a call to NumPy for each value."""
+"""Runs one kernel of a schedule with a call to NumPy for each value, where no loops can be compiled."""
 
 import collections
 
@@ -14,7 +14,7 @@ from tapegraph.compiler.values import BARRIER, CONSTANT, REDUCE, STORED, UPDATE,
 
 
 class Steps:
-    """A kernel's work, as a function of its input arrays. It gives outputs that each own their dense memory."""
+    """A kernel's work, as a function of its input arrays. Each output owns its dense memory."""
 
     def __init__(self, kernel: Kernel) -> None:
         pending = pending_before(kernel.outputs)
@@ -24,11 +24,17 @@ class Steps:
         for x in [each for value in pending for each in value.operands if not each.operands] + pending:
             if x not in own:
                 detail = None if x.function == STORED else x.detail
-                own[x] = Value(x.function, tuple(map(own.__getitem__, x.operands)), x.dtype, x.shape, x.order, detail)
+                own[x] = Value(
+                    x.function, tuple(map(own.__getitem__, x.operands)), x.dtype, x.shape, x.order, detail
+                )
         self._given = [x for x in own if x.function == STORED]
-        self._inputs, self._pending, self._outputs = ([own[x] for x in each] for each in (self._given, pending, kernel.outputs))
+        self._inputs, self._pending, self._outputs = (
+            [own[x] for x in each] for each in (self._given, pending, kernel.outputs)
+        )
         self._constants = {x: x.detail for x in own.values() if x.function == CONSTANT}
-        self._readers = collections.Counter([*self._outputs, *(x for value in self._pending for x in value.operands)])
+        self._readers = collections.Counter(
+            [*self._outputs, *(x for value in self._pending for x in value.operands)]
+        )
         self.outline = [(x.function, x.shape, repr(x.detail)) for x in own.values()]
 
     def take_inputs(self) -> list[Value]:
@@ -48,7 +54,11 @@ class Steps:
         outputs: dict[int, Array] = {}
         for each in self._outputs:
             y = _dense(arrays[each], each, is_new=True)
-            y = y.copy("K") if id(y) in outputs or any(y is x for x in (*given, *self._constants.values())) else y
+            y = (
+                y.copy("K")
+                if id(y) in outputs or any(y is x for x in (*given, *self._constants.values()))
+                else y
+            )
             outputs[id(y)] = y
         return list(outputs.values())
 

@@ -58,7 +58,9 @@ def prepare(sources: Sequence[Source], device: str) -> collections.deque[Launch]
     """Return a launch for each source. New kernels are compiled side by side."""
     own = [tuple(map(_literal, source.holes)) for source in sources]
     launches = collections.deque[Launch]()
-    for source, literals, shared in zip(sources, own, families.shared(list(map(_family, sources)), own), strict=True):
+    for source, literals, shared in zip(
+        sources, own, families.shared(list(map(_family, sources)), own), strict=True
+    ):
         launches.append(Launch(source, shared if shared.count(None) <= _MAX_PARAMETERS else literals))
     new = {each.function for each in launches if not each.function.is_compiled(device, _NAME)}
     if len(new) > 1 and not recording.capturing():  # whose stream another thread must not disturb

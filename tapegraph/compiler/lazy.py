@@ -383,6 +383,12 @@ def in_place(function: Callable[..., object], target: LazyArray, *sources: Array
         trace.call(function, [target.pinned(), *given], is_write=True)
 
 
+def repeat(function: Callable[[Array], object], x: LazyArray) -> None:
+    """Give a host array's values to a function now, and in each replay."""
+    with (script := x.memory.trace.script).fetching():
+        script.repeat(function, [x.concrete()])
+
+
 def to_check(x: Any) -> Any:
     """Return real values, for a check that a replay leaves out."""
     if type(x) is not LazyArray:

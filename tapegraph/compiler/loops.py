@@ -1,6 +1,6 @@
 """Runs an elementwise program on large host arrays as a CPU's compiled loops, outside any compiled step.
 
-The program is traced as a tiny step of its own, on zeros, and its script is then played for the real operands.
+The program is traced as a tiny step of its own, on zeros. Its script is played for the real operands.
 """
 
 import math
@@ -22,18 +22,24 @@ from tapegraph.compiler.trace import Trace
 Work = Callable[[Operands], Sequence[Array]]
 
 MIN_SIZE = 2**16  # elements; NumPy is done with fewer before a new loop could be written
+_MAX_FLAT = 1024
+
+_flat: dict[Any, Callable[..., Any] | None] = {}
 
 
-def plan(program: Program, operands: Operands, shape: Shape, axes: Shape | None = None, divisor: float = 1) -> Work | None:
-    """Return what runs the program, and sums its results along `axes` if there are any; or None if NumPy should."""
+def plan(
+    program: Program, operands: Operands, shape: Shape, axes: Shape | None = None, divisor: float = 1
+) -> Work | None:
+    """Return what runs the program, and sums its results along any `axes`; or None if NumPy should."""
     size, arrays = math.prod(shape), [x for x in operands if hasattr(x, "shape")]
     if size < MIN_SIZE or not all(map(_is_row_major, arrays)) or jit.problem():
         return None
     are_whole = tuple([bool(np.ndim(x)) for x in operands])
     if axes is None and all(not x.ndim or (x.shape == shape and x.flags.c_contiguous) for x in arrays):
-        if are_whole not in program.flat_loops:
-            program.flat_loops[are_whole] = _for_any_size(program, are_whole)
-        if flat := program.flat_loops[are_whole]:
+        if len(_flat) >= _MAX_FLAT:
+            _flat.clear()
+        key = repr(program.steps), *program.results, are_whole  # `fuse` has a program for each shape
+        if flat := _flat[key] if key in _flat else _flat.setdefault(key, _for_any_size(program, are_whole)):
             return lambda given: flat(_as_arrays(program, given), shape)
     player = _traced(program, [Layout.of(x) for x in _as_arrays(program, operands)], shape, axes, divisor)
     return player and (lambda given: player(_as_arrays(program, given)))
@@ -51,7 +57,9 @@ def _as_arrays(program: Program, operands: Operands) -> list[Array]:
     return [np.asarray(x, dtype) for x, dtype in zip(operands, program.input_dtypes, strict=True)]
 
 
-def _traced(program: Program, layouts: list[Layout], shape: Shape, axes: Shape | None, divisor: float) -> Player | None:
+def _traced(
+    program: Program, layouts: list[Layout], shape: Shape, axes: Shape | None, divisor: float
+) -> Player | None:
     trace, plain = Trace(CPU), tuple(range(len(shape)))
     zeros = [
         restrided(np.zeros(each.span, np.uint8), 0, each, dtype)
@@ -71,7 +79,10 @@ def _traced(program: Program, layouts: list[Layout], shape: Shape, axes: Shape |
 
 def _for_any_size(program: Program, are_whole: tuple[bool, ...]) -> Callable[..., Any] | None:
     """Return a function of row-major and 0-d operands and of their shape, so that new shapes cost nothing."""
-    layouts = [Layout.of(np.empty((MIN_SIZE,) * whole, x)) for x, whole in zip(program.input_dtypes, are_whole, strict=True)]
+    layouts = [
+        Layout.of(np.empty((MIN_SIZE,) * whole, x))
+        for x, whole in zip(program.input_dtypes, are_whole, strict=True)
+    ]
     player = _traced(program, layouts, (MIN_SIZE,), None, 1)
     if player is None or (found := player.as_one_launch()) is None:
         return None

@@ -102,7 +102,11 @@ class Memory:
         held = [self.stored()]
         self.hold(None)
         is_made_anew = self.trace.device != CPU or self.trace.script.owns(held[0])  # in each replay
-        if _references(held) == _WHEN_ALONE and is_made_anew and devices.owns_memory(devices.owner_of(held[0])):
+        if (
+            _references(held) == _WHEN_ALONE
+            and is_made_anew
+            and devices.owns_memory(devices.owner_of(held[0]))
+        ):
             self.real = held[0]
         else:
             self.real = self.trace.call(functools.partial(_copied, self.order), held)

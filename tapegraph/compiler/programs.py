@@ -105,7 +105,6 @@ class Program:
         self.dtypes = [each.dtype for each in outputs]
         self.input_dtypes = [inputs[place].dtype for place in self.used]
         self._functions: dict[str, Callable[..., Any]] = {}  # by device
-        self.flat_loops: dict[tuple[bool, ...], Any] = {}  # what loops.py has compiled for it
 
     def _operand_dtypes(self, step: Step) -> list[DType]:
         return [self.steps[each].dtype for each in step.operands]

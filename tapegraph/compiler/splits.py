@@ -79,7 +79,11 @@ def choose_for_cpu(shape: Shape, innermost: int, outermost: int) -> tuple[Split,
     `outermost` is the length of the first reduced axis. Parts that cut across others would need divisions.
     """
     outer, rows, inner = shape
-    most = min(_CPU_PARTS, rows // (MAX_UNROLLED + 1), math.prod(shape) // _CPU_PART) if outer < _CPU_PARTS else 1
+    most = (
+        min(_CPU_PARTS, rows // (MAX_UNROLLED + 1), math.prod(shape) // _CPU_PART)
+        if outer < _CPU_PARTS
+        else 1
+    )
     parts = next((n for n in range(most, 1, -1) if not outermost % n), 1)
     return Split(outer * parts, rows // parts, inner, innermost if innermost <= MAX_UNROLLED else 1, 1), parts
 

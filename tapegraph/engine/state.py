@@ -83,12 +83,16 @@ class Tracer:
         """Return a host copy of a tensor that is the same in every call, and None for any other."""
         raise NotImplementedError
 
+    def state_of(self, array: Array) -> Array:
+        """Like `data_of`, for an array that only an op of ours will read and update."""
+        raise NotImplementedError
+
     def cannot_replay(self, problem: str) -> None:
         """Note work on real memory that the tracer has not seen."""
         raise NotImplementedError
 
     def repeat(self, function: Callable[..., object], arrays: Sequence[Array]) -> None:
-        """Call a function that changes older tensors. Unless a GPU does its work, each replay calls it too."""
+        """Call a function that changes older tensors. On a CPU, each replay calls it too."""
         raise NotImplementedError
 
     def data_of(self, array: Array) -> Array:

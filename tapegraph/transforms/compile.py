@@ -5,7 +5,7 @@ The step runs as ever, forward and backward, but on lazy arrays (tracer.py), and
 written, so all three give the same bits.
 
 A replay copies no argument in and no result out. Its kernels read those addresses from *slots*, which are
-runtime scalars.
+runtime scalars. A CPU has no CUDA graph, so there the run is noted in a script (compiler/cpu/script.py).
 """
 
 import functools
@@ -61,9 +61,10 @@ def compile(f: Callable[P, R]) -> "Compiled[P, R]":
     """`capture`, with the elementwise work, slices, writes and sums of both passes fused. Also a decorator.
 
     `f` may be a training step, a model, or a transform such as `grad(loss)`. Its results may differ from a
-    plain call's by rounding, but every call gives the same bits for the same inputs. On a CPU the fused
-    program runs by NumPy. After a call, the function that it returns shows its kernels: `summary()` gives a
-    table, and `draw(path=None, *, fold=True)` the tape's picture with a box around each.
+    plain call's by rounding, but every call gives the same bits for the same inputs. On a CPU the kernels
+    are threaded loops, or NumPy calls without llvmlite. After a call, the function that it returns shows its
+    kernels: `summary()` gives a table, and `draw(path=None, *, fold=True)` the tape's picture with a box
+    around each.
 
     >>> import numpy as np, tapegraph as tg
     >>> slope = tg.compile(tg.grad(lambda x: np.sum((x[1:] - x[:-1]) ** 2)))
@@ -81,7 +82,9 @@ class Compiled(Generic[P, R]):
     def __init__(self, f: Callable[P, R]) -> None:
         functools.update_wrapper(self, f, updated=())
         self._f, self._reports = f, list[Report]()
-        self._cache = StepCache(*[functools.partial(each, self._reports) for each in (_warm_up, _record)])
+        self._cache = StepCache(
+            functools.partial(_warm_up, self._reports), functools.partial(_record, self._reports)
+        )
 
     def __call__(self, *args: Any, **kwargs: Any) -> R:
         if is_nested():
@@ -161,8 +164,9 @@ class _Run:
                 arrays = self._store(self._call(call, arguments, tracer), tracer)
         finally:
             tracer.end()
-        if _make_survivors_real(trace):
-            trace.script.refuse("it keeps a tensor after the call")
+        with trace.script.fetching():
+            if _make_survivors_real(trace):
+                trace.script.refuse("it keeps a tensor after the call")
         self.copies, self.script = trace.reads.copies, trace.script
         if self.copies > Copies.NOTHING:
             self.script.refuse("it changes a raw array that it has given to an op")
@@ -249,7 +253,9 @@ def _make_survivors_real(trace: Trace) -> bool:
 def _arguments(call: Call, is_unsafe: Callable[[Array], bool]) -> list[Array]:
     """Return the arguments' arrays, laid out as the kernels expect."""
     return [
-        x._array if has_replay_layout(x) and x.is_contiguous() and not is_unsafe(x._array) else copying.copy(x._array)
+        x._array
+        if has_replay_layout(x) and x.is_contiguous() and not is_unsafe(x._array)
+        else copying.copy(x._array)
         for x in call.inputs
     ]
 
@@ -270,7 +276,7 @@ def _run_traced(reports: list[Report], call: Call) -> tuple[StepNotes, _Run, lis
 
 
 def _record_on_host(reports: list[Report], call: Call, warm_up: StepNotes) -> Recorded:
-    """Unlike a GPU's, this recording does the call's work. So its first replay only hands over the results."""
+    """Unlike a GPU's, this recording does the call's work. Its first replay only gives the results."""
     before = checksums(warm_up.script.fixed)  # type: ignore[union-attr]
     notes, run, arrays = _run_traced(reports, call)
     first, script = [arrays], run.script

@@ -12,7 +12,7 @@ from tapegraph.transforms.step_notes import StepNotes
 
 
 class HostReplay:
-    """Made just after a traced run that gave those `outputs`. It raises `Unplayable` if it cannot repeat that."""
+    """Made just after a traced run that gave those `outputs`. It may raise `Unplayable`."""
 
     def __init__(self, script: Script, notes: StepNotes, outputs: Sequence[Array]) -> None:
         older = [(x, kind) for tensor, _, kind in notes.tensors.values() if (x := tensor()) is not None]

@@ -1,4 +1,4 @@
-"""Notes the forwards and closures of ops that are not fused in a CPU's script, so that a replay can call them.
+"""Notes the forwards and closures of ops that are not fused in a CPU's script, for a replay to call.
 
 A replayed forward gives new closures, and the replay of a closure's call takes its namesake among those.
 """
@@ -49,7 +49,9 @@ class OpaqueCalls:
             return function(*args, **kwargs)
         inputs = [x._array for x in given]
         again = _again(function if is_forward else None, forward, place, given, (args, kwargs))
-        script.outline.append([repr(x) for x in leaves_of([args, kwargs]) if isinstance(x, int | float | str)])
+        script.outline.append(
+            [repr(x) for x in leaves_of([args, kwargs]) if isinstance(x, int | float | str)]
+        )
         with script.calling(again, inputs, is_pure=False) as step:
             returned = function(*args, **kwargs)
         results = leaves_of(returned[0] if is_forward else returned)

@@ -188,15 +188,11 @@ class Tracer(Listener, state.Tracer):
         self.noted_scalars += step.scalar_count - before
 
     def repeat(self, function: Callable[..., object], arrays: Sequence[Array]) -> None:
-        def again(*given: Array) -> list[Array]:
-            function(*given)
-            return []
-
         if self.trace.device != CPU:
-            again(*arrays)
+            function(*arrays)
             return
-        with self._counting_scalars(), self.trace.script.calling(again, arrays, is_pure=False):
-            again(*arrays)
+        with self._counting_scalars():
+            self.trace.script.repeat(function, arrays)
 
     def cannot_replay(self, problem: str) -> None:
         self.trace.script.refuse(problem)
@@ -274,10 +270,13 @@ class Tracer(Listener, state.Tracer):
 
     def data_of(self, array: Array) -> Array:
         if self.place == OUTSIDE:
-            if self.trace.script.running is None:
+            if self.trace.script.running is None and isinstance(array, np.ndarray | LazyArray):
                 self.cannot_replay("it takes a tensor's raw array, as x.data does")
             return self._exposed(array)
         return array if self.place == FUSIBLE else lazy.pinned(array)
+
+    def state_of(self, array: Array) -> Array:
+        return self.data_of(array) if type(array) is LazyArray else self._exposed(array)
 
     def _exposed(self, array: Array) -> Array:
         """Return real memory, into which a user's code may write now or later."""

@@ -41,7 +41,12 @@ def check(case, dtype, order, device):
         return
     compiled = tg.compile(f)
     try:
-        calls = [compiled(*xs) for _ in range(1 if device == "cpu" else 2)]
+        calls = [compiled(*xs)]
+        if device != "cpu":
+            calls.append(compiled(*xs))
+        elif dtype == "float64" and order == 1:  # its script must not keep anything of other inputs
+            compiled(*[tg.tensor(x, dtype) for x in draw(case, rng)])
+            calls.append(compiled(*xs))
     except RuntimeError as error:  # then it must be an op that `capture` cannot take either
         with pytest.raises(RuntimeError, match="capture"):
             captured = tg.capture(f)
@@ -63,6 +68,7 @@ def test_values_and_gradients_in_every_dtype(case, device):
         check(case, dtype, 1, device)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_second_derivatives(case, device):
     check(case, "float64" if "float64" in case.dtypes else case.dtypes[0], 2, device)

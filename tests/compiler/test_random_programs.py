@@ -8,6 +8,7 @@ import pytest
 import tapegraph as tg
 from tapegraph.backend import driver
 from tapegraph.compiler import launching
+from tapegraph.compiler.cpu import jit
 from tests.conftest import HAS_REAL_GPU
 from tests.support import nvrtc
 from tests.support.helpers import host
@@ -40,8 +41,16 @@ def check(seed, device):
     assert [x.numpy().tobytes() for x in last] == [x.numpy().tobytes() for x in first]
 
 
-@pytest.mark.parametrize("seed", range(FIRST, FIRST + ON_A_CPU))
+@pytest.mark.parametrize(
+    "seed", [pytest.param(FIRST + n, marks=[pytest.mark.slow] * (n >= 30)) for n in range(ON_A_CPU)]
+)
 def test_on_a_cpu(seed):
+    check(seed, "cpu")
+
+
+@pytest.mark.parametrize("seed", range(FIRST, FIRST + 20))
+def test_on_a_cpu_without_llvm(seed, monkeypatch):
+    monkeypatch.setattr(jit, "problem", lambda: "llvmlite is not installed")
     check(seed, "cpu")
 
 

@@ -68,10 +68,29 @@ _OF_FLOATS: _Table = {
     "logaddexp": _logaddexp,
     "power": functools.partial(maths.from_library, "pow"),
     **{name: operator.methodcaller("call", name) for name in ("sqrt", "floor", "ceil", "trunc", "rint")},
-    **{name: getattr(maths, name) for name in ("exp", "expm1", "expit", "tanh", "log", "log1p", "sin", "cos", "erf")},
+    **{
+        name: getattr(maths, name)
+        for name in ("exp", "expm1", "expit", "tanh", "log", "log1p", "sin", "cos", "erf")
+    },
     **{
         name: functools.partial(maths.from_library, name.replace("arc", "a"))
-        for name in ["tan", "sinh", "cosh", "exp2", "log2", "log10", "cbrt", "fmod", "arcsin", "arccos", "arctan", "arctan2", "arcsinh", "arccosh", "arctanh"]
+        for name in [
+            "tan",
+            "sinh",
+            "cosh",
+            "exp2",
+            "log2",
+            "log10",
+            "cbrt",
+            "fmod",
+            "arcsin",
+            "arccos",
+            "arctan",
+            "arctan2",
+            "arcsinh",
+            "arccosh",
+            "arctanh",
+        ]
     },
 }
 _REAL = {
@@ -137,4 +156,4 @@ def apply(name: str, operands: Sequence[Parts], dtype: DType) -> Parts:
     if name not in table:
         raise Unsupported(name)
     result = table[name](*parts)
-    return result if len(first) == 2 else (result.astype(dtype),)  # type: ignore[no-any-return]
+    return result if len(first) == 2 else (result.astype(dtype),)

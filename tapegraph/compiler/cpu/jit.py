@@ -86,7 +86,7 @@ def _load(text: str, names: Sequence[str], is_optimised: bool = True) -> list[in
 
 
 class Launch(NamedTuple):
-    """A compiled kernel. Its words are the `header`, the inputs' and the outputs' addresses, and `numbers`."""
+    """A compiled kernel. Its words are the `header`, its arrays' addresses, and `numbers`."""
 
     kernel: int  # its address
     tasks: int
@@ -125,7 +125,9 @@ def prepare(sources: Sequence[Source]) -> list[Launch]:
     launches = []
     for source, family, literals in zip(sources, kinds, families.shared(kinds, own), strict=True):
         kernel, text = _compiled(family, literals)
-        numbers = [_word(hole) for hole, literal in zip(source.holes, literals, strict=True) if literal is None]
+        numbers = [
+            _word(hole) for hole, literal in zip(source.holes, literals, strict=True) if literal is None
+        ]
         arrays = len(source.inputs) + source.output_count
         launches.append(Launch(kernel, source.tasks, source.cost, arrays, numbers, text, source.task_size))
     return launches

@@ -39,7 +39,9 @@ def from_library(name: str, *given: Lanes) -> Lanes:
 
 def _polynomial(x: Lanes, coefficients: Sequence[float]) -> Lanes:
     """The constant term comes first."""
-    return functools.reduce(lambda y, c: y.call("fmuladd", x, c), coefficients[-2::-1], x.like(coefficients[-1]))
+    return functools.reduce(
+        lambda y, c: y.call("fmuladd", x, c), coefficients[-2::-1], x.like(coefficients[-1])
+    )
 
 
 def _bits(x: Lanes) -> Lanes:
@@ -137,7 +139,9 @@ def _wave(x: Lanes, name: str) -> Lanes:
     quarter = n + (name == "cos")
     y = where((quarter & 1).equals(0), sine, cosine)
     result, is_far = Variable(where((quarter & 2).equals(0), y, -y)), x.call("fabs") > _MAX_ANGLE
-    any_far = is_far if x.width == 1 else x.code.call(f"llvm.vector.reduce.or.{suffix(is_far)}", [is_far], bool_)
+    any_far = (
+        is_far if x.width == 1 else x.code.call(f"llvm.vector.reduce.or.{suffix(is_far)}", [is_far], bool_)
+    )
     with x.code.only_if(any_far):
         result.set(where(is_far, from_library(name, x), result.get()))
     return result.get()
@@ -154,12 +158,15 @@ def cos(x: Lanes) -> Lanes:
 
 
 @functools.cache
-def _erf_polynomials() -> list[list[float]]:
+def _erf_polynomials() -> list[Any]:
     """Fit erf(x) / x by x**2 near 0, and beyond that log(erfc(x)) by the distance from there."""
     near = np.vectorize(lambda square: math.erf(math.sqrt(square)) / math.sqrt(square))
     far = np.vectorize(lambda past: math.log(math.erfc(_ERF_NEAR + past)))
     fits = (near, 6, [0, _ERF_NEAR**2]), (far, 8, [0, _ERF_FAR - _ERF_NEAR])
-    return [np.polynomial.Chebyshev.interpolate(*each).convert(kind=np.polynomial.Polynomial).coef.tolist() for each in fits]
+    return [
+        np.polynomial.Chebyshev.interpolate(*each).convert(kind=np.polynomial.Polynomial).coef.tolist()
+        for each in fits
+    ]
 
 
 @subroutine

@@ -1,8 +1,8 @@
 """Chooses the loops in which a CPU runs one kernel of a schedule.
 
-The kernel's flat index is cut into *axes* wherever a read would otherwise divide it. A short innermost axis is
-written out, as *lanes*, and the axis before those is vectorised. That one is cut into *segments*, in each of
-which a roll does not wrap and a slice's edge is not crossed, so that its reads are plain loads.
+The kernel's flat index is cut into *axes* wherever a read would otherwise divide it. A short innermost axis
+is written out, as *lanes*, and the axis before those is vectorised. That one is cut into *segments*, in each
+of which a roll does not wrap and a slice's edge is not crossed, so that its reads are plain loads.
 """
 
 import itertools
@@ -43,8 +43,16 @@ class Nest:
         found, self.cost = self._indices(indices.variable("flat", kernel.size))
         self._tests = [(index, limit) for index, limit in found if limit is not None]
         cuts = [1, kernel.size]
-        for cut in split.inner, split.rows * split.inner, *sorted({x for each, _ in found for x in _cuts(each)}):
-            if cut not in cuts and all(cut % each == 0 or each % cut == 0 for each in cuts) and cut < kernel.size:
+        for cut in (
+            split.inner,
+            split.rows * split.inner,
+            *sorted({x for each, _ in found for x in _cuts(each)}),
+        ):
+            if (
+                cut not in cuts
+                and all(cut % each == 0 or each % cut == 0 for each in cuts)
+                and cut < kernel.size
+            ):
                 cuts.append(cut)
         self.lanes = self._lanes(cuts)
         self.has_row_lanes = split.inner < self.lanes <= split.rows
@@ -59,7 +67,9 @@ class Nest:
         split = self.split
         if split.rows > 1 and not self.reductions:
             return split.rows
-        most = min(MAX_UNROLLED, split.inner if split.inner > 1 else split.rows if self.reductions else math.inf)
+        most = min(
+            MAX_UNROLLED, split.inner if split.inner > 1 else split.rows if self.reductions else math.inf
+        )
         short = [cut for cut in cuts if 1 < cut <= most and cut < self.kernel.size]
         return 1 if not short or min(short) % _WHOLE_VECTOR == 0 else max(short)
 
@@ -72,7 +82,9 @@ class Nest:
     def has_masked_lanes(self, flat: Index) -> bool:
         """Return whether a vector at that index may lie partly inside a written part, and partly outside."""
         tests = [(indices.substituted(index, (("flat", flat),)), limit) for index, limit in self._tests]
-        return any(VECTOR in x.variables and not x.is_below(n) and x.high >= 0 and x.low < n for x, n in tests)
+        return any(
+            VECTOR in x.variables and not x.is_below(n) and x.high >= 0 and x.low < n for x, n in tests
+        )
 
     def cell(self, flat: Index) -> Index:
         """Return the number of the total that the element at a flat index goes into."""
@@ -126,11 +138,11 @@ def _cuts(index: Index) -> Iterator[int]:
 
 
 def _edges(index: Index, limit: int | None, length: int) -> Iterator[int]:
-    """Yield the places along the vectorised axis at which a test changes, or a quotient or a remainder jumps."""
+    """Yield the places on the vectorised axis where a test changes, or a quotient or a remainder jumps."""
     steps = [(atom.of, atom.number) for atom, _ in index.terms if atom.kind != VARIABLE]
     for inner, _ in steps:
         yield from _edges(inner, None, length)
-    for inner, number in steps + [(index, limit)] * (limit is not None):
+    for inner, number in steps if limit is None else [*steps, (index, limit)]:
         if inner.variables == {VECTOR} and (inner is index or inner.high // number <= _MAX_SEGMENTS):
             values = inner.evaluate({VECTOR: np.arange(length)}) // number
             changes = np.flatnonzero(np.diff(values == 0 if inner is index else values)) + 1

@@ -1,7 +1,7 @@
 """`Player`: does a script's work again, for other arguments.
 
-It first drops the steps whose results nothing reads, and the copies of arrays that did not change. Kernels then
-get buffers that are reused as soon as their last reader is done, and each row of kernels becomes one native call.
+It first drops the steps whose results nothing reads, and the copies of arrays that did not change. Kernels
+then get buffers that are reused once their last reader is done, and each row of kernels is one native call.
 """
 
 import bisect
@@ -47,7 +47,7 @@ def _slots_in(views: Iterable[View]) -> list[Slot]:
 
 
 def _last_uses(steps: list[Step], results: Sequence[View]) -> dict[Slot, int]:
-    """Return the number of the last step that needs each slot. What a call keeps lasts as long as its readers."""
+    """Return the last step that needs each slot. What a call keeps lasts as long as its readers."""
     numbers, last = {step: n for n, step in enumerate(steps)}, dict[Slot, int]()
     for n, step in enumerate(steps):
         until = max([n, *[numbers.get(each, n) for each in step.readers]])
@@ -66,10 +66,16 @@ def _simplified(script: Script, results: list[View]) -> tuple[list[Step], list[V
         numbers = writes.get(memory, ())
         return bisect.bisect_right(numbers, after) < bisect.bisect_right(numbers, until)
 
-    last, numbers, kept = _last_uses(steps, results), {step: n for n, step in enumerate(steps)}, _slots_in(results)
+    last, numbers, kept = (
+        _last_uses(steps, results),
+        {step: n for n, step in enumerate(steps)},
+        _slots_in(results),
+    )
     for n, step in enumerate(steps):
         for slot in filter(None, step.outputs):
-            if slot.same_as and (slot in writes or slot in kept or is_written(slot.same_as.memory, n, last[slot])):
+            if slot.same_as and (
+                slot in writes or slot in kept or is_written(slot.same_as.memory, n, last[slot])
+            ):
                 slot.same_as = None
         # The tape would have moved what the closure keeps to a copy, and a replay has no tape.
         until = max([numbers[each] for each in step.readers], default=n)
@@ -106,16 +112,23 @@ class Player:
             if slot not in self._buffers:
                 ending[n].append(slot)
         self._parts: list[tuple[Callable[[], None], list[Slot]]] = []
-        for is_launch, group in itertools.groupby(enumerate(steps), lambda each: type(each[1].work) is Launch):
+        for is_launch, group in itertools.groupby(
+            enumerate(steps), lambda each: type(each[1].work) is Launch
+        ):
             for part in [list(group)] if is_launch else [[each] for each in group]:
                 work = self._launches([x for _, x in part]) if is_launch else self._call(part[0][1])
                 self._parts.append((work, [slot for n, _ in part for slot in ending[n]]))
 
     def _assign_buffers(self, steps: list[Step], last: dict[Slot, int]) -> None:
-        free, ending = collections.defaultdict[int, list[Array]](list), collections.defaultdict[int, list[Array]](list)
+        free, ending = (
+            collections.defaultdict[int, list[Array]](list),
+            collections.defaultdict[int, list[Array]](list),
+        )
         for n, step in enumerate(steps):
             for slot in filter(None, step.outputs) if type(step.work) is Launch else ():
-                if last[slot] < len(steps):  # the buffer that was freed last is the likeliest to be in a cache
+                if last[slot] < len(
+                    steps
+                ):  # the buffer that was freed last is the likeliest to be in a cache
                     self._buffers[slot] = (free[_bytes(slot)] or [aligned(_bytes(slot))]).pop()
                     ending[last[slot]].append(self._buffers[slot])
             for buffer in ending.pop(n, ()):
@@ -139,7 +152,11 @@ class Player:
         def call() -> None:
             for slot, y in zip(outputs, function(*[get() for get in getters]), strict=True):
                 if slot is not None:
-                    is_alike = (y.shape, y.strides, y.dtype) == (slot.layout.shape, slot.layout.strides, slot.dtype)
+                    is_alike = (y.shape, y.strides, y.dtype) == (
+                        slot.layout.shape,
+                        slot.layout.strides,
+                        slot.dtype,
+                    )
                     arrays[slot] = y if is_alike else _laid_out(y, slot)
 
         return call
@@ -169,11 +186,13 @@ class Player:
         return launch
 
     def as_one_launch(self) -> tuple[Launch, list[int]] | None:
-        """If that is all it does, return it, with the place of each of its arrays among arguments and results."""
+        """Return its only step, with the places of that one's arrays among the arguments and the results."""
         if self._only is None or type(launch := self._only.work) is not Launch:
             return None
         slots = [*self._arguments, *self._fresh]
-        return launch, [slots.index(x) for x in [*[each.of for each in self._only.inputs], *self._only.outputs]]
+        return launch, [
+            slots.index(x) for x in [*[each.of for each in self._only.inputs], *self._only.outputs]
+        ]
 
     def __call__(self, arguments: Sequence[Array]) -> list[Array]:
         """Return the results. The arguments must be laid out as those of the script's run were."""

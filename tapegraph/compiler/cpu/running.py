@@ -22,7 +22,9 @@ def _written(kernel: Kernel) -> source.Source | None:
         return None
 
 
-def run(kernels: collections.deque[Kernel], script: Script) -> Iterator[tuple[list[Origin], str | None, int, float]]:
+def run(
+    kernels: collections.deque[Kernel], script: Script
+) -> Iterator[tuple[list[Origin], str | None, int, float]]:
     """Store the kernels' outputs, and yield each one's ops, text, bytes and seconds. It empties `kernels`."""
     sources = collections.deque(map(_written, kernels))
     launches = collections.deque(jit.prepare([each for each in sources if each]))
@@ -40,7 +42,7 @@ def run(kernels: collections.deque[Kernel], script: Script) -> Iterator[tuple[li
         yield origins, text, kernel.bytes, span.stop().seconds
         for value, array in zip(kernel.outputs, outputs, strict=True):
             value.store(array)
-        outputs = array = None  # type: ignore[assignment]
+        outputs = array = None
 
 
 def _launch(kernel: Kernel, written: source.Source, launch: jit.Launch, script: Script) -> list[Array]:

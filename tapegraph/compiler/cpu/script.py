@@ -4,8 +4,8 @@ A GPU's driver records all that is launched. A CPU has no such thing, so a scrip
 kernels, and *calls* of functions on real arrays, such as an op that is not fused. Whatever else touches
 real memory sets its `problem`, and the step is then traced in every call.
 
-A *slot* is memory that each run makes anew: an argument, or a result of a step. Any other array is *fixed*, such
-as a parameter or a constant, and every replay uses it where it is.
+A *slot* is memory that each run makes anew: an argument, or a result of a step. Any other array is *fixed*,
+such as a parameter or a constant, and every replay uses it where it is.
 """
 
 import contextlib
@@ -113,7 +113,9 @@ class Script:
 
     def on_fetch(self) -> None:
         if not self._may_fetch:
-            self.refuse("it works on an array's memory outside any op, as a computed index or mask does")
+            self.refuse(
+                "it works on an array's memory outside any op, as indexing by a computed mask or number does"
+            )
 
     def on_write(self, array: Array) -> None:
         if self.running is None:
@@ -127,7 +129,9 @@ class Script:
         self.steps.append(Step(launch, inputs, list(map(self.new, outputs))))
 
     @contextlib.contextmanager
-    def calling(self, again: Callable[..., Sequence[Array]], inputs: Sequence[Array], is_pure: bool) -> Iterator[Step]:
+    def calling(
+        self, again: Callable[..., Sequence[Array]], inputs: Sequence[Array], is_pure: bool
+    ) -> Iterator[Step]:
         """Note a call, for which a replay calls `again`. The caller ends with `returned`."""
         step = Step(again, list(map(self.view, inputs)), is_pure=is_pure)
         if self.running is not None:
@@ -156,6 +160,16 @@ class Script:
             self.returned(step, arrays, results := again(*arrays))
         return results
 
+    def repeat(self, function: Callable[..., object], arrays: Sequence[Array]) -> None:
+        """Call a function for its effect."""
+
+        def again(*given: Array) -> list[Array]:
+            function(*given)
+            return []
+
+        with self.calling(again, arrays, is_pure=False):
+            again(*arrays)
+
     def copied(self, array: Array, copy: Callable[[Array], Array]) -> Array:
         """Return a copy that a replay needs only if something writes into the array while it is read."""
         if self.running is not None:  # only the trace can use it, and that is not part of the call
@@ -178,7 +192,9 @@ class Script:
 def checksums(arrays: Sequence[Array]) -> list[tuple[Array, int]]:
     """Return each distinct array with a checksum. Only that shows a write by NumPy itself."""
     distinct = {(address(x), x.strides, x.shape): x for x in arrays}
-    return [(x, zlib.crc32(np.ascontiguousarray(x).reshape(-1).view(np.uint8).data)) for x in distinct.values()]
+    return [
+        (x, zlib.crc32(np.ascontiguousarray(x).reshape(-1).view(np.uint8).data)) for x in distinct.values()
+    ]
 
 
 def _is_same(a: Array, b: Array) -> bool:

@@ -1,8 +1,8 @@
 """Writes LLVM's text for one kernel of a schedule, in the loops that nests.py has chosen.
 
-The function is `kernel(words, first, last)`. `words` has the addresses of the inputs and the outputs, and then
-the holes that are parameters (see families.py). It does the *tasks* from `first` up to `last`, which threads
-share out. A task makes whole totals, so their order does not depend on the number of threads.
+The function is `kernel(words, first, last)`. `words` has the addresses of the inputs and the outputs, and
+then the holes that are parameters (see families.py). It does the *tasks* from `first` up to `last`, which
+threads share out. A task makes whole totals, so their order does not depend on the number of threads.
 
 A segment that is no whole number of vectors ends with one that overlaps the one before it.
 """
@@ -45,7 +45,7 @@ class Source(NamedTuple):
 
 
 class _Place(NamedTuple):
-    """One vector of a segment. `repeats` has the lanes that the vector before it has done, if there may be any."""
+    """One vector of a segment. `repeats` has any lanes that the vector before it has done."""
 
     start: int
     length: int
@@ -143,7 +143,9 @@ class _Writer:
         with contextlib.ExitStack() as loops:
             for axis in nest.axes:
                 if axis.is_reduced:
-                    self.variables[axis.name] = loops.enter_context(self.code.loop(self.zero, self.number(axis.length)))
+                    self.variables[axis.name] = loops.enter_context(
+                        self.code.loop(self.zero, self.number(axis.length))
+                    )
             for at in self._vectors() if is_along else [place]:
                 turn = _Turn(self, at)
                 for x in values:
@@ -153,7 +155,9 @@ class _Writer:
                     for flat in turn.flats if nest.has_row_lanes else [turn.flats[lane]]:
                         (term,) = turn.element(nest.root(x, flat))
                         term = term.astype(self._neutral(x).dtype)
-                        total.set(_combined(x, total.get(), self._as_terms(x, term, at) if is_along else term))
+                        total.set(
+                            _combined(x, total.get(), self._as_terms(x, term, at) if is_along else term)
+                        )
         for (x, lane), total in running.items():
             self.origins |= {x.origin: None} if x.origin else {}
             found = total.get()
@@ -254,13 +258,22 @@ class _Turn:
     def _load(self, value: Value, at: Position) -> Parts:
         """Read a stored element. One outside the array is not used, so any other will do for it."""
         writer, extent, dtype = self._writer, Extent.of(value), part_of(value.dtype)
-        pointer, count = writer.inputs.setdefault(value, f"%x{len(writer.inputs)}"), 1 + (dtype != value.dtype)
+        pointer, count = (
+            writer.inputs.setdefault(value, f"%x{len(writer.inputs)}"),
+            1 + (dtype != value.dtype),
+        )
         offset = indices.offset(at, extent.strides) + extent.origin
-        moving = [(atom, n) for atom, n in offset.terms if VECTOR in ({atom.of} if atom.kind == VARIABLE else atom.of.variables)]
+        moving = [
+            (atom, n)
+            for atom, n in offset.terms
+            if VECTOR in ({atom.of} if atom.kind == VARIABLE else atom.of.variables)
+        ]
         step = sum([n for _, n in moving])
         span, is_inside = abs(step) * (self._width - 1) + 1, offset.is_below(extent.length)
         is_one_piece = all(atom.kind == VARIABLE for atom, _ in moving) and abs(step) <= _MAX_SPREAD
-        if moving and not (is_one_piece and (is_inside or (not self._has_masked_lanes and span <= extent.length))):
+        if moving and not (
+            is_one_piece and (is_inside or (not self._has_masked_lanes and span <= extent.length))
+        ):
             places = self._index(offset, True, True)
             places = places if is_inside else places.call("umin", writer.number(extent.length - 1))
             return tuple([self._code.load(pointer, places * count + part, dtype) for part in range(count)])

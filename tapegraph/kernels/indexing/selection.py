@@ -111,8 +111,8 @@ class Selection:
         self._index, self._shape = (*self._basic, ...), shape
         kept = [item for item in self._basic if type(item) is not int]
         self.ndim = len(kept) + len(shape) - axis  # of what it selects
-        if trace is not None and device == devices.CPU:
-            trace.script.fixed += self._arrays
+        if trace is not None:  # two runs must agree on these
+            trace.script.outline += [hash(x.tobytes()) for x in arrays if isinstance(x, np.ndarray)]
         if arrays:
             try:
                 if len(self._arrays) > 1:
@@ -139,7 +139,13 @@ class Selection:
         if item.dtype != bool:
 
             def check() -> _Picks:
-                return _Picks(devices.to_device(bounds.from_start(lazy.concrete(item), lengths[0]), device))
+                if type(item) is not lazy.LazyArray or item.device_name != devices.CPU:
+                    return _Picks(
+                        devices.to_device(bounds.from_start(lazy.concrete(item), lengths[0]), device)
+                    )
+                places = np.empty(item.shape, np.int64)  # which each replay fills again
+                lazy.repeat(lambda real: np.copyto(places, bounds.from_start(real, lengths[0])), item)
+                return _Picks(places)
 
             picks = [
                 check() if trace is None else trace.once((_identity(trace, item), item.shape, lengths), check)
@@ -268,7 +274,9 @@ class Selection:
         """
         if self._distinct:
             return None
-        view = self._view(lazy.concrete(x))
+        if type(x) is lazy.LazyArray:
+            return x.namespace.on_real(self.survivors, x)
+        view = self._view(x)
         writers = self._last_writers(view)
         mask = writers == devices.xp_of(writers).arange(len(writers))
         return self._to_result(mask.reshape(self._arrays[0].shape + (1,) * (view.ndim - len(self._axes))))
@@ -336,9 +344,7 @@ def _item(item: Any, device: str) -> Any:
         return slice(*[n if n is None else operator.index(n) for n in (item.start, item.stop, item.step)])
     if isinstance(item, np.integer):
         return int(item)
-    if type(item) is lazy.LazyArray and not (
-        item.ndim and item.dtype.kind in "iu" and item.device_name != devices.CPU
-    ):
+    if type(item) is lazy.LazyArray and not (item.ndim and item.dtype.kind in "iu"):
         item = item.concrete()
     if devices.is_gpu_array(item) or type(item) is lazy.LazyArray:
         array = item

@@ -69,7 +69,9 @@ def sums(
         return lambda _: [devices.xp_on(device).zeros(kept, dtype) for dtype in program.dtypes]
     if not launcher.launches(like):
         work = functools.partial(_sums_on_host, program, shape, axes, divisor)
-        return fused.on_used(program, operands, lambda used: loops.plan(program, used, shape, axes, divisor) or work)
+        return fused.on_used(
+            program, operands, lambda used: loops.plan(program, used, shape, axes, divisor) or work
+        )
     reduction = fused.Reduction(axes, "sum", divisor, program.dtypes)
     return fused.on_used(program, operands, lambda used: fused.reducing(used, program, shape, reduction))
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from tapegraph.backend import devices, dtypes
 from tapegraph.backend.regions import Region
-from tapegraph.compiler.lazy import LazyArray, Namespace
+from tapegraph.compiler.lazy import Namespace, adopted
 from tapegraph.engine import guards
 from tapegraph.engine.create import as_tensor, from_array, tensor
 from tapegraph.engine.node import FROZEN
@@ -47,8 +47,8 @@ def select(x: Tensor, where: Any) -> Selection:
 def _index_array(x: Tensor) -> devices.Array:
     """The host must read a mask, or a single index. It can in a compiled step too, if that is constant."""
     known = known_values(x) if x._array.dtype == dtypes.bool_ or not x._array.shape else None
-    if (tracer := local.state.tracer) is not None and type(x._array) is not LazyArray:
-        tracer.cannot_replay("it indexes by a tensor from before the call")
+    if known is None and x._device == devices.CPU and type(library := library_on(x._device)) is Namespace:
+        return adopted(library.trace, x._array)  # so that a CPU's script hears of its use
     return x._array if known is None else known
 
 

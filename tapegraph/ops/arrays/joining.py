@@ -193,7 +193,7 @@ def pad(x: Operand, pad_width: Any, mode: str = "constant", *, constant_values: 
     x = x if isinstance(x, Tensor) else as_tensor(x)
     widths = widths_for(x, pad_width)
     if mode == "constant" and not (type(constant_values) is int and constant_values == 0):
-        values = pairs(tensor(constant_values, x.dtype, devices.CPU).data, x.ndim, "constant_values")
+        values = pairs(tensor(constant_values, x.dtype, devices.CPU).numpy(), x.ndim, "constant_values")
         return _pad(x, widths, mode, values.tolist() if any(values.tobytes()) else None)
     checks.require_choice(mode, "mode", MODES)
     return _pad(x, widths, mode)

@@ -112,7 +112,7 @@ def _labels(
     given: Tensor, target: Operand, x: Tensor, axis: int, ignore_index: int, takes_floats: bool = False
 ) -> tuple[Tensor, int]:
     """Named int64 labels on the device of `x`, and the one to ignore. It checks those that it converts."""
-    array, ignored = given.data, checks.integer(ignore_index, "ignore_index")
+    array, ignored = given.detach()._array, checks.integer(ignore_index, "ignore_index")
     if array.dtype not in dtypes.INTEGERS or array.shape != _without(x._array.shape, axis):
         or_else = f" or float probabilities of shape {x.shape}" if takes_floats else ""
         raise (ValueError if array.dtype in dtypes.INTEGERS else TypeError)(
@@ -121,7 +121,7 @@ def _labels(
         )
     if given._device != x._device or array.dtype != dtypes.int64 or ignored.bit_length() > 63:
         with devices.use(x.device):
-            array = bounds.check_labels(array, x.shape[axis], ignored, bounds.LABEL, dtypes.int64)
+            array = bounds.check_labels(given.data, x.shape[axis], ignored, bounds.LABEL, dtypes.int64)
             array, ignored = devices.to_device(array, x.device), -1
     labels = Tensor(array)
     labels._own_node().name = getattr(target, "_label", None) or "labels"

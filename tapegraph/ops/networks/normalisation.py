@@ -8,7 +8,7 @@ from typing import Any
 from tapegraph.backend import devices, dtypes
 from tapegraph.backend.devices import Array, Shape
 from tapegraph.backend.plans import Operands, planned
-from tapegraph.engine import storage
+from tapegraph.engine import guards, storage
 from tapegraph.engine.op import Result, op
 from tapegraph.engine.record import Backward
 from tapegraph.engine.state import is_tracked, local
@@ -120,7 +120,7 @@ def by_channel(
     """Do `batch_norm` or `instance_norm`, and add 1 to `batches`. With that, `momentum` may be None."""
     try:
         x, weight, bias = _tensors(x, weight, bias, mean)
-        count = None if batches is None else batches.data
+        count = None if batches is None else _state(batches)
         if mean is None and variance is None and measures:
             momentum = None
         elif momentum is None and measures and batches is None:
@@ -161,7 +161,15 @@ def _running(x: Tensor, given: Any, is_written: bool) -> Array:
         given = operands.like(x, given)
     if given._node is not None and is_tracked(given):
         raise RuntimeError("running_mean and running_var get no gradient; pass their detach()")
-    return given.data
+    return _state(given)
+
+
+def _state(given: Tensor) -> Array:
+    """Return the raw array of a tensor that the op reads or updates, though it is no operand."""
+    if (tracer := local.state.tracer) is None:
+        return given.data
+    guards.before_reading([given], local.state)
+    return tracer.state_of(given._array)
 
 
 def _number(x: Tensor, momentum: Any) -> Any:

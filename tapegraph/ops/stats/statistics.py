@@ -71,7 +71,7 @@ def quantile(x: Operand, q: Any, axis: Axes = None, *, keepdims: bool = False) -
 
 def quantile_by(method: Any, x: Operand, q: Any, axis: Axes, keepdims: bool) -> Tensor:
     """`quantile` by any of NumPy's methods, which differ only in where among the sorted elements it lies."""
-    x, shares = as_tensor(x), tensor(q, dtypes.float64, devices.CPU).data
+    x, shares = as_tensor(x), tensor(q, dtypes.float64, devices.CPU).numpy()
     if not ((shares >= 0) & (shares <= 1)).all():
         raise ValueError(f"expected quantiles from 0 to 1, got {q}")
     axes = checks.many_axes(axis, x.ndim)
