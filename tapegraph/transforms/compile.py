@@ -194,7 +194,9 @@ class _Run:
 
         self._results = map_leaves(as_output, call(inputs))
         for place, x in enumerate(inputs):
-            if type(x._array) is LazyArray and storage.version_of(x._array):
+            if type(x._array) is LazyArray and (
+                storage.version_of(x._array) or _is_changed(x._array, arguments[place])
+            ):
                 self._written[place] = as_output(x).number
         self._first_output = len(arguments)
         return arrays
@@ -233,6 +235,11 @@ class _Run:
             return devices.to_host(arrays[y.number]) if call.has_only_host_arrays else arrays[y.number]
 
         return map_leaves(result, self._results)
+
+
+def _is_changed(x: LazyArray, argument: Array) -> bool:
+    """Return whether a host argument has been written through `x.data`."""
+    return isinstance(real := x.memory.real, np.ndarray) and not copying.has_same_bytes(real, argument)
 
 
 def _make_survivors_real(trace: Trace) -> bool:
