@@ -72,7 +72,7 @@ def test_200_steps_of_real_training(precision, device):
 
     def experiment(wrap):
         model = nn.Sequential(
-            *(nn.Conv2d(1, 4, 3), nn.BatchNorm2d(4, momentum=None), nn.GELU(), nn.MaxPool2d(2)),
+            *(nn.Conv2d(1, 4, 3, bias=False), nn.BatchNorm2d(4, momentum=None), nn.GELU(), nn.MaxPool2d(2)),
             *(nn.Flatten(), nn.Dropout(0.2), nn.Linear(16, 3)),
         )
         opt = optim.AdamW(model.parameters(), 0.01)
