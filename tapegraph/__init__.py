@@ -103,6 +103,7 @@ from tapegraph.transforms.capture import capture
 from tapegraph.transforms.compile import compile
 from tapegraph.transforms.checkpoint import checkpoint
 from tapegraph.transforms.derivatives import grad, hessian, jacobian, jvp, value_and_grad, vjp
+from tapegraph.transforms.vectorising import vmap
 from tapegraph.transforms.strong_zero import strong_zero
 
 __version__ = "0.1.0"
@@ -144,5 +145,5 @@ __all__ = [
     "subtract", "sum", "svd", "swapaxes", "take", "take_along_axis",
     "tan", "tanh", "tensor", "tensordot", "testing", "tile", "to", "topk", "trace", "transpose",
     "transpose_batch", "trapezoid", "tril", "triu", "trunc", "unwrap", "value_and_grad", "var", "vdot",
-    "vecdot", "vector_norm", "view", "vjp", "where", "zeros", "zeros_like",
+    "vecdot", "vector_norm", "view", "vjp", "vmap", "where", "zeros", "zeros_like",
 ]

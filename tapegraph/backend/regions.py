@@ -58,6 +58,11 @@ class Layout:
         lengths = [n if step else min(n, 1) for n, step in zip(self.shape, self.strides, strict=True)]
         return replace(self, shape=tuple(lengths))
 
+    def batched(self, size: int, stride: int | None = None) -> Self:
+        """Return the layout of `size` such arrays along a new first axis: by default, one after another."""
+        stride = self.span if stride is None else stride
+        return self.from_strides((size, *self.shape), (stride, *self.strides), self.itemsize)
+
     def widened(self, factor: int) -> Self:
         """Return the layout for elements that are `factor` times as wide."""
         if factor == 1:
@@ -103,6 +108,10 @@ class Region:
 
     def without_repeats(self) -> Self:
         return replace(self, view=self.view.without_repeats())
+
+    def batched(self, size: int) -> Self:
+        """Return the same region of each of `size` bases, which lie one after another."""
+        return type(self)(self.base.batched(size), self.view.batched(size, self.base.span), self.offset)
 
     def within(self, array: Array) -> Array:
         """Return the same view of an array that the base's layout `fits`."""

@@ -25,7 +25,10 @@ def held_by(root: object, seen: dict[int, object]) -> Iterator[tuple[Array, Any]
             continue
         seen[id(value)] = value
         if hasattr(kind, "_node"):
-            yield value._array, value
+            if hasattr(type(value._array), "_held"):  # it stands for another tensor
+                pending += value._array._held()
+            else:
+                yield value._array, value
         elif devices.is_array(value):
             yield value, None
         else:

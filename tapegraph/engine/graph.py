@@ -44,6 +44,10 @@ class Graph(Guarded, GraphMethods):
     ([2.0, 4.0], ['multiply', 'sum'])
     """
 
+    # The hook by which a graph takes each record in its own way. It also gets the op's arguments and keywords.
+    _on_record: Any = None
+    _keeps_tape = True
+
     def __init__(self, check_nan: bool = False, profile: bool = False) -> None:
         self.tape: list[Record] = []
         self._key = new_key()
@@ -202,6 +206,10 @@ class Graph(Guarded, GraphMethods):
     def _seed(self, method: str, y: Tensor, grad: Operand | None) -> dict[Node, Tensor]:
         if not isinstance(y, Tensor):
             raise TypeError(f"{method}: expected a tensor to differentiate, got {type(y).__name__}")
+        if local.state.batch is not None:
+            raise RuntimeError(
+                f"{method}: a Graph has no backward pass inside vmap; use tg.grad or tg.vjp there"
+            )
         if self._key not in (node := y._own_node()).graphs:
             raise RuntimeError(
                 f"{method}: this graph did not record that tensor. It must be a float computed inside the "

@@ -32,7 +32,7 @@ class Node:
     """
 
     __slots__ = (
-        *("device", "dtype", "edited", "graphs", "is_parameter", "key"),
+        *("__weakref__", "device", "dtype", "edited", "graphs", "is_parameter", "key"),
         *("kind", "leaf", "memory", "name", "shape", "within"),
     )
 

@@ -93,6 +93,8 @@ def from_definition(definition: Definition, takes: Callable[[Any], bool] | None 
             if device is not CPU and len(devices.gpu_names) != 1 and not devices.is_current(device):
                 with devices.use(device):
                     return call(*args, **kwargs)
+            if state.batch is not None:
+                return state.batch.run(call, tensors, args, kwargs)
             if noticed or state.listeners or len(open_graphs) > len(state.entered):
                 guards.before_reading(tensors, state)
                 if state.tracer is not None and (
@@ -210,7 +212,10 @@ def _record(
             record.backward = _only(backward, needed, places)
         else:
             record.backward = backward
-        graph.tape.append(record)
+        if graph._on_record is None:
+            graph.tape.append(record)
+        else:
+            graph._on_record(record, given, kwargs)
     return result
 
 

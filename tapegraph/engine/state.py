@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tapegraph.backend.devices import Array, xp_on
@@ -88,11 +88,35 @@ class Tracer:
         raise NotImplementedError
 
 
+class Batch:
+    """The hook by which one tensor stands for each member of a batch. Graphs never record such a tensor."""
+
+    def run(self, op: Any, tensors: Sequence[Tensor], args: Any, kwargs: dict[str, Any]) -> Any:
+        """Return what an op gives for each member."""
+        raise NotImplementedError
+
+    def read(self, x: Tensor, index: Any) -> Tensor | None:
+        """Return `x[index]` if the index differs between members, and otherwise None."""
+        raise NotImplementedError
+
+    def write(self, x: Tensor, index: Any, values: Tensor, adds: bool) -> None:
+        """Do `x[index] = values` for each member, or add them."""
+        raise NotImplementedError
+
+    def drawn(self, draw: Callable[[tuple[int, ...]], Tensor]) -> Tensor:
+        """Return other random numbers for each member. `draw` takes the lengths of the leading axes."""
+        raise NotImplementedError
+
+    def behind(self, x: Tensor) -> Tensor:
+        """Return the plain tensor that holds all the members of `x`, which may be `x` itself."""
+        raise NotImplementedError
+
+
 class State:
     """One thread's settings. Every op reads them, so they are slots of a plain object."""
 
     __slots__ = (
-        *("array_device", "closure_filter", "entered", "graphs", "in_backward", "is_numpy_code"),
+        *("array_device", "batch", "closure_filter", "entered", "graphs", "in_backward", "is_numpy_code"),
         *("is_paused", "listeners", "precision", "rebinding", "scope", "tracer", "watch"),
     )
 
@@ -109,6 +133,7 @@ class State:
         self.precision: str | None = None  # autocast's
         self.listeners: tuple[Listener, ...] = ()
         self.tracer: Tracer | None = None  # which must also be among the listeners
+        self.batch: Batch | None = None  # that of the innermost `vmap`
         self.watch: Any = None  # runs each op for a graph that profiles or checks for NaN
 
 
@@ -142,9 +167,11 @@ def library_on(device: str) -> Any:
 
 def is_tracked(x: Tensor) -> bool:
     """Return whether an op on `x` would be recorded now."""
-    graphs = local.state.graphs
+    graphs = (state := local.state).graphs
     if not graphs:
         return False
+    if state.batch is not None:
+        x = state.batch.behind(x)
     node = x._base._node if x._base is not None and x._is_stale() else x._node
     return node is not None and any(graph._tracks(node) for graph in graphs)
 

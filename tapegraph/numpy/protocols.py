@@ -207,7 +207,9 @@ def _honoured(ours: Callable[..., Any], given: dict[str, Any], defaults: dict[st
 
 
 def _any_tracked(args: Any, kwargs: dict[str, Any]) -> bool:
-    return any(isinstance(x, Tensor) and is_tracked(x) for x in leaves_of((args, kwargs)))
+    """A batched tensor counts too, since NumPy cannot have its values either."""
+    batch, given = local.state.batch, [x for x in leaves_of((args, kwargs)) if isinstance(x, Tensor)]
+    return any(is_tracked(x) or (batch is not None and batch.behind(x) is not x) for x in given)
 
 
 def _with_keyword(name: str, function: Any, args: list[Any], options: dict[str, Any], keyword: str) -> Any:

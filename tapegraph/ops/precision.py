@@ -56,6 +56,8 @@ def lowered(*operands: Any) -> list[Any]:
             tensors.append(x)
     if not tensors:
         return given
+    if state.batch is not None:  # whose tensors have no node to share
+        return [x.astype(dtype) if place in places else x for place, x in enumerate(given)]
     guards.before_reading(tensors, state)
     if state.watch is None and devices.is_current(shared_device(tensors) or CPU):
         arrays = casts.together([x._array for x in tensors], dtype)

@@ -29,7 +29,8 @@ from tapegraph.utils.trees import leaves_of, map_leaves
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_SETTINGS = "array_device", "closure_filter", "is_numpy_code", "precision"  # a second run has the first's
+# A second run has these settings of the first.
+_SETTINGS = "array_device", "batch", "closure_filter", "is_numpy_code", "precision"
 _Firsts = dict[Node, Node]  # for a node of a second run, the one that it stands for in the first
 
 
@@ -50,7 +51,7 @@ def checkpoint(f: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
     if "use_reentrant" in kwargs:
         raise TypeError("checkpoint: keywords go to the function; leave out PyTorch's use_reentrant")
     graphs = local.state.graphs
-    if not graphs:
+    if not graphs or not all(graph._keeps_tape for graph in graphs):  # `jvp` needs each closure at once
         return f(*args, **kwargs)
     call, lengths = _Call(f, (args, kwargs), graphs), [len(graph.tape) for graph in graphs]
     with listening(call.log), random.noting(call.draws):

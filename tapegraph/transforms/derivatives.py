@@ -1,20 +1,24 @@
 """Derivatives of functions, called as in JAX."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
 from tapegraph.backend import dtypes
 from tapegraph.engine.tensor import Tensor
-from tapegraph.ops.arrays.creation import zeros, zeros_like
-from tapegraph.ops.arrays.joining import stack
+from tapegraph.ops.arrays.creation import eye, zeros
+from tapegraph.ops.arrays.joining import concatenate
+from tapegraph.ops.arrays.layout import as_contiguous, moveaxis
+from tapegraph.transforms.batch_rules import Batch
+from tapegraph.transforms.forward_mode import Carried, Taped
 from tapegraph.transforms.tracing import Trace
 from tapegraph.utils.trees import leaves_of, map_leaves
 
 Function = Callable[..., Any]
 Positions = int | Sequence[int]
+
+MAX_CHUNK_BYTES = 2**26  # of the gradients or tangents that one batched pass of a Jacobian holds at a time
 
 
 def grad(f: Function, argnums: Positions = 0, has_aux: bool = False) -> Function:
@@ -49,11 +53,13 @@ def value_and_grad(f: Function, argnums: Positions = 0, has_aux: bool = False) -
     return both
 
 
-def _traced(name: str, f: Function, args: Any, kwargs: Any, argnums: Positions, has_aux: bool) -> Trace:
+def _traced(
+    name: str, f: Function, args: Any, kwargs: Any, argnums: Positions, has_aux: bool, kind: Any = Trace
+) -> Any:
     positions = list(argnums) if isinstance(argnums, Sequence) else [argnums]
     if not all(-len(args) <= i < len(args) for i in positions):
         raise TypeError(f"{name}: argnums is {argnums}, but the call has {len(args)} positional arguments")
-    return Trace(name, f, args, kwargs, [i % len(args) for i in positions], has_aux)
+    return kind(name, f, args, kwargs, [i % len(args) for i in positions], has_aux)
 
 
 def _of_scalar(trace: Trace, argnums: Positions) -> Any:
@@ -89,7 +95,8 @@ def jvp(
 ) -> tuple[Any, ...]:
     """`f(*primals)`, and its derivative in the direction `tangents`. With `has_aux`, `aux` comes third.
 
-    Each op of `f` must have a second derivative.
+    Tangents are carried along with the values, so memory does not grow with the number of ops. An op of
+    your own needs `higher_order=True`.
 
     >>> import tapegraph as tg
     >>> [float(each) for each in tg.jvp(lambda x, y: x * y, (2.0, 3.0), (1.0, 0.0))]
@@ -97,12 +104,10 @@ def jvp(
     """
     if not (isinstance(primals, tuple | list) and isinstance(tangents, tuple | list)):
         raise TypeError("jvp: expected a tuple of primals and a tuple of tangents, as in jvp(f, (x,), (v,))")
-    trace = Trace("jvp", f, primals, {}, list(range(len(primals))), has_aux)
-    pairs = _paired(trace.inputs, tangents, "jvp: expected tangents", "the primals")
-    for x, tangent in pairs:
-        if np.shape(tangent) != x.shape:
-            raise ValueError(f"jvp: expected a tangent of shape {x.shape}, got {np.shape(tangent)}")
-    return trace.export((trace.value(), trace.pusher()(pairs), *[trace.aux] * has_aux))  # type: ignore[no-any-return]
+    trace = Carried(
+        f, primals, lambda inputs: _paired(inputs, tangents, "jvp: expected tangents", "the primals"), has_aux
+    )
+    return trace.export((trace.value(), trace.tangents(), *[trace.aux] * has_aux))  # type: ignore[no-any-return]
 
 
 def _paired(tree: Any, other: Any, expected: str, what: str) -> list[tuple[Tensor, Any]]:
@@ -121,8 +126,9 @@ def jacobian(
 ) -> Function:
     """The function that gives the derivatives of `f`, of the shape of its result and then its argument.
 
-    It takes one pass for each element of the result, or of the arguments if those are much fewer. A complex
-    result of a complex argument has a Jacobian only if you promise that `f` is `holomorphic`.
+    `f` runs once. Then the rows are pulled back, or the columns pushed forward if those are much fewer, many
+    in each pass. A complex result of a complex argument has a Jacobian only if you promise that `f` is
+    `holomorphic`.
 
     >>> import numpy as np, tapegraph as tg
     >>> tg.jacobian(lambda x: x * x[0])(np.array([2.0, 3.0])).tolist()
@@ -131,7 +137,7 @@ def jacobian(
 
     @functools.wraps(f)
     def derivatives(*args: Any, **kwargs: Any) -> Any:
-        trace = _traced("jacobian", f, args, kwargs, argnums, has_aux)
+        trace = _traced("jacobian", f, args, kwargs, argnums, has_aux, Taped)
         inputs, outputs = leaves_of(trace.inputs), leaves_of(trace.output)
         if bad := [y.dtype for y in outputs if y.dtype not in dtypes.INEXACT]:
             raise TypeError(f"jacobian: expected the function to return floats, got {bad[0]}")
@@ -157,22 +163,12 @@ def hessian(
     return jacobian(jacobian(f, argnums, has_aux, holomorphic), argnums, has_aux, holomorphic)
 
 
-def _units(like: Tensor) -> Any:
-    return (zeros_like(like).at[index].set(1) for index in np.ndindex(like.shape))
-
-
-def _block(lines: list[Tensor], axis: int, y: Tensor, x: Tensor) -> Tensor:
-    dtype = dtypes.complex_of(x.dtype) if y.dtype.kind == "c" else x.dtype
-    joined = stack(lines, axis) if lines else zeros(0, dtype, x.device)
-    return joined.reshape(y.shape + x.shape).astype(dtype, copy=False)
-
-
-def _by_rows(trace: Trace) -> list[Tensor]:
-    """A block for each output and input."""
+def _by_rows(trace: Taped) -> list[Tensor]:
+    """Return a block for each output and input."""
     inputs, blocks = leaves_of(trace.inputs), []
     for y in leaves_of(trace.output):
-        rows = [_row(trace, y, unit) for unit in _units(y)]
-        blocks += [_block([row[i] for row in rows], 0, y, x) for i, x in enumerate(inputs)]
+        rows = _on_units(functools.partial(_row, trace, y), [y], inputs, trace)
+        blocks += [_block(own, y, x) for own, x in zip(rows, inputs, strict=True)]
     return blocks
 
 
@@ -184,11 +180,34 @@ def _row(trace: Trace, y: Tensor, unit: Tensor) -> list[Tensor]:
     return [a.conj() if a.dtype.kind == "c" else a + 1j * b for a, b in zip(of_real, of_imag, strict=True)]
 
 
-def _by_columns(trace: Trace) -> list[Tensor]:
-    push, inputs = trace.pusher(), leaves_of(trace.inputs)
-    columns = [[leaves_of(push([(x, unit)])) for unit in _units(x)] for x in inputs]
+def _by_columns(trace: Taped) -> list[Tensor]:
+    inputs, outputs = leaves_of(trace.inputs), leaves_of(trace.output)
+    edges = list(itertools.accumulate([x.size for x in inputs], initial=0))
     return [
-        _block([column[i] for column in own], -1, y, x)
-        for i, y in enumerate(leaves_of(trace.output))
-        for x, own in zip(inputs, columns, strict=True)
+        _block(moveaxis(columns[start:stop], 0, -1), y, x)
+        for y, columns in zip(outputs, _on_units(trace.push, inputs, outputs, trace), strict=True)
+        for x, (start, stop) in zip(inputs, itertools.pairwise(edges), strict=True)
     ]
+
+
+def _on_units(linear: Function, sources: list[Tensor], targets: list[Tensor], trace: Taped) -> list[Tensor]:
+    """Apply a pass to a unit vector for each element of the sources, and stack what each target gets."""
+    total, chunks = sum(x.size for x in sources), []
+    if not total:
+        return [zeros((0, *x.shape), x.dtype, x.device) for x in targets]
+    step = 1 if total == 1 else max(MAX_CHUNK_BYTES // max(trace.peak_bytes, 1), 1)
+    for start in range(0, total, step):
+        count, units = min(step, total - start), []
+        for x in sources:
+            units.append(eye(count, x.size, k=start, dtype=x.dtype, device=x.device).reshape(count, *x.shape))
+            start -= x.size
+        if count == 1:
+            chunks.append([each[None] for each in linear(*[unit[0] for unit in units])])
+        else:
+            chunks.append(Batch(count).map(linear, units))
+    return [concatenate(each) if each[1:] else each[0] for each in zip(*chunks, strict=True)]
+
+
+def _block(lines: Tensor, y: Tensor, x: Tensor) -> Tensor:
+    dtype = dtypes.complex_of(x.dtype) if y.dtype.kind == "c" else x.dtype
+    return as_contiguous(lines.reshape(y.shape + x.shape).astype(dtype, copy=False))

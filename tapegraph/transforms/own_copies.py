@@ -18,7 +18,7 @@ from tapegraph.backend import devices, dtypes, recording
 from tapegraph.backend.devices import Array, owner_of
 from tapegraph.engine.create import asarray
 from tapegraph.engine.node import new_key
-from tapegraph.engine.state import listening
+from tapegraph.engine.state import listening, local
 from tapegraph.engine.tensor import Tensor
 from tapegraph.kernels.training import random
 from tapegraph.transforms.outside_state import fingerprint
@@ -65,6 +65,11 @@ def is_tensor(value: Any) -> bool:
     return isinstance(value, Tensor) and value._key < _local.since and value._key not in _local.stand_ins
 
 
+def _is_lent(value: Any) -> bool:
+    """Return whether the function gets this tensor itself. Inside `vmap` a write could not be undone."""
+    return is_tensor(value) and local.state.batch is None
+
+
 def call(
     run: Callable[..., Any],
     f: Callable[..., Any],
@@ -84,7 +89,7 @@ def call(
         made: dict[int, Any] = {}
         given = [x if i in spared else _mapped(protect, x, made) for i, x in enumerate(args)]
         named = {key: _mapped(protect, x, made) for key, x in kwargs.items()}
-        return _call_and_undo(lambda: run(*given, **named), list(filter(is_tensor, others)), is_numpy_code)
+        return _call_and_undo(lambda: run(*given, **named), list(filter(_is_lent, others)), is_numpy_code)
 
     if getattr(f, "_is_differentiable", False):  # to which a tensor is as good as an array
         return attempt(functools.partial(_as_buffer, device))
@@ -119,7 +124,7 @@ def _harmless(value: Any) -> Any:
     if devices.is_array(value):
         with devices.use(devices.device_of(value)):
             return value.copy(order="K")
-    return value.copy() if isinstance(value, Tensor) and not is_tensor(value) else value
+    return value.copy() if isinstance(value, Tensor) and not _is_lent(value) else value
 
 
 def _as_buffer(device: str | None, value: Any) -> Any:
@@ -145,9 +150,7 @@ def _mapped(function: Callable[[Any], Any], tree: Any, made: dict[int, Any]) -> 
             made[id(value)] = function(value)
         return made[id(value)]
 
-    changes = any(
-        devices.is_array(x) or (isinstance(x, Tensor) and not is_tensor(x)) for x in leaves_of(tree)
-    )
+    changes = any(devices.is_array(x) or (isinstance(x, Tensor) and not _is_lent(x)) for x in leaves_of(tree))
     return map_leaves(once, tree) if changes else tree
 
 

@@ -1,6 +1,8 @@
 """One recorded call of a function, from which the transforms take its derivatives."""
 
+import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -16,21 +18,25 @@ from tapegraph.engine.gradients import is_unshared
 from tapegraph.engine.graph import Graph, seed_for
 from tapegraph.engine.node import SNAPSHOT, Node
 from tapegraph.engine.op import Result, declares, op
-from tapegraph.engine.state import is_tracked, local
+from tapegraph.engine.state import is_tracked, local, setting
 from tapegraph.engine.tensor import Tensor
-from tapegraph.ops.arrays.arranging import tile
-from tapegraph.ops.arrays.creation import zeros_like
+from tapegraph.ops.arrays.creation import zeros
 from tapegraph.ops.arrays.indexing import zero_d_arrays
-from tapegraph.transforms import own_copies
+from tapegraph.ops.arrays.joining import stack
+from tapegraph.ops.arrays.layout import moveaxis
+from tapegraph.transforms import batching, own_copies
+from tapegraph.transforms.batch_rules import Batch
+from tapegraph.transforms.batching import behind
+from tapegraph.utils.errors import BAD_INPUT
 from tapegraph.utils.trees import leaves_of, map_leaves
 
 Pairs = Iterable[tuple[Tensor, Any]]
+Seeds = list[tuple[Node, Tensor]]
+LinearMap = Callable[[Seeds, list[Node], int | None], list[Tensor]]  # the arguments are those of `pulled`
 
-_PERIOD = 61
 
-
-class Trace:
-    """A call of `f` on a graph that tracks only the arguments at `positions`. `inputs` stands for those."""
+class Call:
+    """A call of `f` on copies of its arguments, inside a graph that tracks nothing from outside."""
 
     def __init__(
         self,
@@ -79,98 +85,31 @@ class Trace:
         is_numpy_code: bool,
     ) -> Any:
         """Call `f` on a new graph, and on copies of the arguments at `positions`."""
-        self._graph = Graph()
-        self._graph._tracks_leaves = False
         given, state = list(args), local.state
         for i in set(positions):
-            given[i] = map_leaves(functools.partial(self._track, device), args[i])
-        # A write gives a tensor a new node, and the gradient is for the first.
-        self.inputs = tuple([map_leaves(_snapshot, given[i]) for i in positions])
+            given[i] = map_leaves(functools.partial(_copied, device), args[i])
+        self.graph = self._begin(given, positions)
         outside = state.is_numpy_code, state.array_device
         try:
             state.is_numpy_code = is_numpy_code
-            state.array_device = device or device_among(leaves_of(self.inputs))
-            with self._graph:
+            state.array_device = device or device_among(leaves_of([given[i] for i in positions]))
+            with self.graph:
                 output = f(*given, **kwargs)
                 if storage.noticed:  # views among the results must follow the last writes
-                    guards.before_reading([y for y in leaves_of(output) if isinstance(y, Tensor)], state)
+                    results = [behind(y) for y in leaves_of(output) if isinstance(y, Tensor)]
+                    guards.before_reading(results, state)
         finally:
             state.is_numpy_code, state.array_device = outside
         return output
 
-    def value(self) -> Any:
-        return map_leaves(_identity, self.output)
-
-    def _track(self, device: str | None, value: Any) -> Tensor:
-        """Return a copy of an argument, so that its other uses neither join this gradient nor change."""
-        if isinstance(value, Tensor):
-            x = _own_copy(value)
-        elif type(value) is devices.gpu_array or (device == devices.CPU and type(value) is np.ndarray):
-            x = as_tensor(Tensor(pointwise.copy(from_array(value, False)._array, keeps_order=True)), device)
-        elif devices.is_array(value):
-            x = tensor(value, device=device)
-        else:
-            x = as_tensor(value, device)
-        if x.dtype not in dtypes.INEXACT:
-            raise TypeError(f"{self._name}: expected float arguments to differentiate, got {x.dtype}")
-        if not x._array.shape and devices.is_array(value):
-            zero_d_arrays[x._key] = x
-        x._own_node().graphs += (self._graph._key,)
-        return x
-
-    def pull(self, cotangents: Pairs, retain: bool) -> Any:
-        """Return the gradients of `inputs`, given outputs with their incoming gradients, or None for 1."""
-        seeds: dict[Node, Tensor] = {}
-        for y, cotangent in cotangents:
-            node, seed = y._own_node(), seed_for(y, cotangent, self._name)
-            seeds[node] = seeds[node] + seed if node in seeds else seed
-        missed = self._missed() if local.state.graphs else []
-        gradients = backpropagate(self._graph, seeds, retain, self._graph._backward_watch())
-        self._fresh = set()
-
-        def gradient_of(x: Tensor) -> Tensor:
-            if (node := x._own_node()) not in gradients:
-                found = zeros_like(x)
-            else:
-                found = gradients[node] if is_unshared(gradients, node) else gradients[node].copy()
-            self._fresh.add(found._key)
-            return _incomplete(found, missed) if missed else found
-
-        return tuple([map_leaves(gradient_of, tree) for tree in self.inputs])
-
-    @property
-    def can_push(self) -> bool:
-        return all(record._definition.is_higher_order for record in self._graph.tape)
-
-    def pusher(self) -> Callable[[Pairs], Any]:
-        """Return the map from some inputs, each with its tangent, to those of `output`: a pull of `pull`."""
-        outputs, inputs = leaves_of(self.output), leaves_of(self.inputs)
-        moving = [y for y in outputs if y.dtype in dtypes.INEXACT]
-
-        def pull(cotangents: list[Tensor]) -> list[Tensor]:
-            return leaves_of(self.pull(zip(moving, cotangents, strict=True), retain=True))
-
-        back = Trace(self._name, pull, [list(map(_arbitrary, moving))], {}, [0], False)
-        gradients = {x._key: gradient for x, gradient in zip(inputs, back.output, strict=True)}
-
-        def push(tangents: Pairs) -> Any:
-            found = iter(back.pull([(gradients[x._key], tangent) for x, tangent in tangents], retain=True)[0])
-            return map_leaves(
-                lambda y: next(found) if y.dtype in dtypes.INEXACT else zeros_like(y), self.output
-            )
-
-        return push
-
-    def _missed(self) -> list[Tensor]:
-        """Return what the closures hold that a graph tracks now, though it did not record the function."""
-        late = [graph for graph in local.state.graphs if graph._key not in self._around]
-        held = held_by([record.backward for record in self._graph.tape], {}) if late else ()
-        return [x for _, x in held if x is not None and any(graph._tracks(x._own_node()) for graph in late)]
+    def _begin(self, given: list[Any], positions: list[int]) -> Graph:
+        """Return the graph for the call. This may exchange some of the `given` arguments."""
+        return IdleGraph()
 
     def export(self, tree: Any) -> Any:
         """Return raw arrays, if the arguments were raw and no gradient would be dropped."""
         may_be_tracked = leaves_of(tree) if local.state.graphs else []
-        if any(isinstance(x, Tensor) and is_tracked(x) for x in may_be_tracked):
+        if local.state.batch or any(isinstance(x, Tensor) and is_tracked(x) for x in may_be_tracked):
             return tree
         if not self._is_raw:
             if self._differentiated and (tracer := local.state.tracer):  # which may stand for raw arrays
@@ -179,6 +118,153 @@ class Trace:
         return map_leaves(
             lambda x: (x if x._key in self._fresh else x.copy()).data if isinstance(x, Tensor) else x, tree
         )
+
+
+class Trace(Call):
+    """A call whose graph tracks only the arguments at `positions`. `inputs` stands for those.
+
+    Inside `vmap`, each member gets those arguments as its own. The graph then records the plain tensors
+    behind the batch, so that one ordinary pass gives the gradients of all the members.
+    """
+
+    def _new_graph(self) -> Graph:
+        return private_graph()
+
+    def _begin(self, given: list[Any], positions: list[int]) -> Graph:
+        self._batch, graph = batching.innermost(), self._new_graph()
+        for i in set(positions):
+            given[i] = map_leaves(functools.partial(self._track, graph), given[i])
+        # A write gives a tensor a new node, and the gradient is for the first.
+        self.inputs = tuple([map_leaves(self._snapshot, given[i]) for i in positions])
+        return graph
+
+    def _track(self, graph: Graph, x: Tensor) -> Tensor:
+        if x.dtype not in dtypes.INEXACT:
+            raise TypeError(f"{self._name}: expected float arguments to differentiate, got {x.dtype}")
+        plain = x
+        if self._batch is not None:
+            plain = self._batch.lowered(x)
+            plain._base, x = None, self._batch.raised(plain)
+        plain._own_node().graphs += graph._keys
+        return x
+
+    def _snapshot(self, x: Tensor) -> Tensor:
+        return x._alias(SNAPSHOT) if self._batch is None else self._batch.raised(behind(x)._alias(SNAPSHOT))
+
+    def value(self) -> Any:
+        return map_leaves(_identity, self.output)
+
+    def pull(self, cotangents: Pairs, retain: bool) -> Any:
+        """Return the gradients of `inputs`, given outputs with their incoming gradients, or None for 1."""
+        seeds = [(y, seed_for(y, cotangent, self._name)) for y, cotangent in cotangents]
+        missed = self._missed() if local.state.graphs else []
+        gradients = self.linear_map(
+            functools.partial(pulled, self.graph, retain=retain), seeds, leaves_of(self.inputs)
+        )
+        self._fresh = {gradient._key for gradient in gradients}
+        found = iter([_incomplete(each, missed) for each in gradients] if missed else gradients)
+        return tuple([map_leaves(lambda _: next(found), tree) for tree in self.inputs])
+
+    def linear_map(self, run: LinearMap, seeds: Pairs, targets: list[Tensor]) -> list[Tensor]:
+        """Return what a pass gives for each target, from the seeds of some other tensors of this call.
+
+        The pass runs on plain tensors. If a `vmap` that began after the call has batched the seeds, those
+        get one more leading axis, and `run` is told its length.
+        """
+        own, batch = self._batch, batching.innermost()
+        if own is None and batch is None:
+            return run([(x._own_node(), seed) for x, seed in seeds], [x._own_node() for x in targets], None)
+        if own is not None and (batch is None or own not in batch.levels):
+            raise RuntimeError(f"{self._name}: the function ran inside a vmap that has ended; pull inside it")
+        assert batch is not None
+        seeds, depth = list(seeds), len(own.levels) if own else 0
+        if not any(level.batches(seed) for level in batch.levels[depth:] for _, seed in seeds):
+            batch = own
+        sizes = [level.size for level in batch.levels[depth:]] if batch else []
+        axes, front = range(depth, depth + len(sizes)), range(len(sizes))
+        graphs = tuple([graph for graph in local.state.graphs if type(graph) is not IdleGraph])
+        with setting("batch", None), setting("graphs", graphs):
+            given = [(_plain(own, x)._own_node(), _plain(batch, seed)) for x, seed in seeds]
+            nodes, count = [_plain(own, x)._own_node() for x in targets], math.prod(sizes)
+            if sizes:
+                given = [(node, moveaxis(x, axes, front).reshape(count, *node.shape)) for node, x in given]
+            found = run(given, nodes, count if sizes else None)
+            if sizes:
+                found = [moveaxis(x.reshape(*sizes, *x.shape[1:]), front, axes) for x in found]
+        return found if batch is None else list(map(batch.raised, found))
+
+    def _missed(self) -> list[Tensor]:
+        """Return what the closures hold that a graph tracks now, though it did not record the function."""
+        late = [g for g in local.state.graphs if g._key not in self._around and type(g) is not IdleGraph]
+        held = held_by([record.backward for record in self.graph.tape], {}) if late else ()
+        return [x for _, x in held if x is not None and any(graph._tracks(x._own_node()) for graph in late)]
+
+
+class IdleGraph(Graph):
+    """A graph that tracks nothing. While it is open, closures and compiled functions run as plain ops."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._tracks_leaves = False
+
+
+def private_graph() -> Graph:
+    """Return a graph that tracks only the nodes that are given its key."""
+    graph = Graph()
+    graph._tracks_leaves = False
+    return graph
+
+
+def pulled(
+    graph: Graph, seeds: Seeds, nodes: list[Node], count: int | None, retain: bool = True
+) -> list[Tensor]:
+    """Return the gradients of `nodes`, in memory of their own. With a `count`, do that many passes."""
+    if count is not None:
+        return _pulled_together(graph, seeds, nodes, count)
+    totals: dict[Node, Tensor] = {}
+    for node, seed in seeds:
+        totals[node] = totals[node] + seed if node in totals else seed
+    totals = backpropagate(graph, totals, retain, graph._backward_watch())
+    return [_taken(totals, node) for node in nodes]
+
+
+def _taken(totals: dict[Node, Tensor], node: Node) -> Tensor:
+    if node not in totals:
+        return zeros(node.shape, node.dtype, node.device)
+    return totals[node] if local.state.batch is None and is_unshared(totals, node) else totals[node].copy()
+
+
+def _pulled_together(graph: Graph, seeds: Seeds, nodes: list[Node], count: int) -> list[Tensor]:
+    """Do one pass on batched gradients, or one for each if a closure needs real arrays."""
+
+    def one_pass(*given: Tensor) -> list[Tensor]:
+        return pulled(graph, [(node, x) for (node, _), x in zip(seeds, given, strict=True)], nodes, None)
+
+    if count > 1 and all(record._definition.is_higher_order for record in graph.tape):
+        # Whatever is wrong apart from the batch raises again below.
+        with contextlib.suppress(*BAD_INPUT), IdleGraph():
+            return Batch(count).map(one_pass, [seed for _, seed in seeds])
+    passes = [one_pass(*[seed[i] for _, seed in seeds]) for i in range(count)]
+    return [stack(each) for each in zip(*passes, strict=True)]
+
+
+def _plain(batch: batching.Level | None, x: Tensor) -> Tensor:
+    return x if batch is None else batch.lowered(x)
+
+
+def _copied(device: str | None, value: Any) -> Tensor:
+    """Return a copy of an argument, so that its other uses neither join this gradient nor change."""
+    if isinstance(value, Tensor):
+        return _own_copy(value)
+    if type(value) is devices.gpu_array or (device == devices.CPU and type(value) is np.ndarray):
+        x = as_tensor(Tensor(pointwise.copy(from_array(value, False)._array, keeps_order=True)), device)
+    elif devices.is_array(value):
+        x = tensor(value, device=device)
+    else:
+        return as_tensor(value, device)
+    if not x._array.shape:
+        zero_d_arrays[x._key] = x
+    return x
 
 
 def _as_output(device: str | None, y: Any) -> Tensor:
@@ -194,23 +280,12 @@ def _as_double(x: Any) -> Any:
     return np.asarray(x)[()] if type(x) in (float, complex) else x
 
 
-def _snapshot(x: Tensor) -> Tensor:
-    return x._alias(SNAPSHOT)
-
-
 def _are_numpys(differentiated: list[Any], others: list[Any]) -> bool:
     """Return whether these are the arguments of NumPy code. Floats beside nothing but tensors are not."""
     if any(map(own_copies.is_tensor, differentiated)):
         return False
     kinds = {own_copies.is_tensor(x) for x in differentiated + others if hasattr(x, "dtype")}
     return kinds != {True}
-
-
-def _arbitrary(y: Tensor) -> Tensor:
-    """Return a cotangent for `y`. Any gives a pull's derivative, but zeros would pass every check in it."""
-    turn = 1 + 0.7j if y.dtype.kind == "c" else 1
-    line = tensor(turn * np.sin(np.arange(1, _PERIOD + 1)), y.dtype, y.device)
-    return tile(line, -(-y.size // _PERIOD))[: y.size].reshape(y.shape)
 
 
 @op(higher_order=True)

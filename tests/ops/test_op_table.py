@@ -145,6 +145,89 @@ def test_complex_inputs_are_refused_or_differentiated_rightly(case):
             tg.testing.gradcheck(functools.partial(case.function, tg), *given)
 
 
+def forward_and_batched_table():
+    """Yield every case on the CPU in its widest dtypes. Other dtypes, and a GPU, take the same rules."""
+    for case in CASES:
+        for dtype, backend in itertools.product(case.dtypes, ["cpu", "cuda"]):
+            is_quick = backend == "cpu" and dtype in ("float64", "complex128")
+            if backend == "cpu" or dtype == "float32":
+                marks = [] if is_quick else [pytest.mark.slow]
+                yield pytest.param(case, dtype, backend, id=f"{backend}-{case.name}-{dtype}", marks=marks)
+
+
+def members_of(case, dtype):
+    """Return three sets of inputs, the first of them the table's own."""
+    first = expected_for(case, dtype in REAL_OF).inputs
+    others = [draw(case, np.random.default_rng(seed)) for seed in (1, 2)]
+    return [
+        [
+            tg.tensor(x + 1j * own.imag if dtype in REAL_OF else x, dtype)
+            for x, own in zip(each, first, strict=True)
+        ]
+        for each in ([x.real for x in first], *others)
+    ]
+
+
+@pytest.mark.parametrize("case, dtype, backend", list(forward_and_batched_table()), indirect=["backend"])
+def test_forward_mode_agrees_with_reverse_mode(case, dtype, backend):
+    f, tolerance = functools.partial(case.function, tg), 4 * SLOPE_TOLERANCE[REAL_OF.get(dtype, dtype)]
+    expected = expected_for(case, dtype in REAL_OF)
+    inputs, directions = (
+        [strided(x, dtype) for x in each] for each in (expected.inputs, expected.directions)
+    )
+    value, tangent = tg.jvp(f, inputs, directions)
+    y, pull = tg.vjp(f, *inputs)
+    assert_close(value, y, 0)
+    assert (tangent.shape, tangent.dtype) == (y.shape, y.dtype)
+
+    # Each element of the tangent is a row of the Jacobian, from a plain backward pass, times the directions.
+    rows = np.zeros(y.shape, complex if y.dtype.kind == "c" else float)
+    for index, unit in itertools.product(np.ndindex(y.shape), (1, 1j) if y.dtype.kind == "c" else (1,)):
+        gradients = pull(tg.zeros_like(y).at[index].set(unit))
+        rows[index] += unit * sum(
+            np.vdot(host(g), d).real for g, d in zip(gradients, expected.directions, strict=True)
+        )
+    assert_close(np.append(host(tangent), 1), np.append(rows, 1), tolerance)
+
+    # So few arguments make `jacobian` go by columns, which pushes a batch of tangents.
+    def along(steps):
+        y = f(*[x + (steps[0] - 2 * steps[1]) * d for x, d in zip(inputs, directions, strict=True)])
+        return tg.stack([y] * 5)
+
+    columns = tg.jacobian(along)(tg.zeros(2, REAL_OF.get(dtype, dtype)))[0]
+    assert_close(np.append(host(columns), 1), np.append(np.stack([rows, -2 * rows], -1), 1), tolerance)
+
+
+@pytest.mark.parametrize("case, dtype, backend", list(forward_and_batched_table()), indirect=["backend"])
+def test_a_batch_agrees_with_a_loop(case, dtype, backend):
+    f, tolerance = functools.partial(case.function, tg), SLOPE_TOLERANCE[REAL_OF.get(dtype, dtype)]
+    members, count = members_of(case, dtype), len(case.shapes)
+
+    def with_gradients(*xs):
+        y, pull = tg.vjp(f, *xs)
+        return y, *pull(y * y + 1)
+
+    def check(function, batch, in_axes):
+        loop = [
+            function(*[member[i] if axis == 0 else batch[0][i] for i, axis in enumerate(in_axes)])
+            for member in batch
+        ]
+        given = [
+            tg.stack(xs) if axis == 0 else xs[0]
+            for xs, axis in zip(zip(*batch, strict=True), in_axes, strict=True)
+        ]
+        for got, each in zip(tg.vmap(function, in_axes)(*given), zip(*loop, strict=True), strict=True):
+            assert (got.shape, got.dtype) == ((len(batch), *each[0].shape), each[0].dtype)
+            assert_close(np.append(host(got), 1), np.append(host(tg.stack(each)), 1), tolerance)
+
+    check(with_gradients, members, [0] * count)
+    for position in range(count) if count > 1 else ():
+        check(lambda *xs: [f(*xs)], members, [0 if i == position else None for i in range(count)])
+    # Here only the gradients are batched, so it is the closures that meet the batch.
+    y, pull = tg.vjp(f, *members[0])
+    check(pull, [[y], [y * y + 1]], [0])
+
+
 def test_the_table_covers_every_differentiable_function():
     covered = {case.name.partition("-")[0].rpartition(".")[2] for case in CASES}
     functions = {name: getattr(tg, name) for name in tg.__all__ if callable(getattr(tg, name))}

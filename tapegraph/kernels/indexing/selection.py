@@ -67,6 +67,9 @@ class Selection:
     `trace` share the work on equal index arrays.
     """
 
+    result_axes: Shape = ()  # the axes of what it selects that come from the arrays
+    _batched: "Selection | None" = None  # what `batched` last gave
+
     def __init__(
         self,
         index: tuple[Any, ...],
@@ -122,12 +125,25 @@ class Selection:
                 ) from None
             # The picked axes stay in place if their indices are neighbours, and otherwise come first.
             start = self._axes[0] if picking[-1] - picking[0] < len(picking) else 0
-            self._result_axes = tuple(range(start, start + self._arrays[0].ndim))
-            self.ndim += len(self._result_axes) - len(self._axes)
+            self.result_axes = tuple(range(start, start + self._arrays[0].ndim))
+            self.ndim += len(self.result_axes) - len(self._axes)
 
     @property
     def has_arrays(self) -> bool:
         return bool(self._arrays)
+
+    def batched(self, size: int) -> "Selection":
+        """Return the same selection from each of `size` arrays, which lie along a new first axis."""
+        if (each := self._batched) is None or each._shape[0] != size:
+            each = object.__new__(Selection)
+            each.items, each._basic = (slice(None), *self.items), [slice(None), *self._basic]
+            each._index, each._shape, each.ndim = (*each._basic, ...), (size, *self._shape), self.ndim + 1
+            each._is_scalar, each._distinct = self._is_scalar, self._distinct
+            each._picks, each._arrays = self._picks, self._arrays
+            each._axes = [axis + 1 for axis in self._axes]
+            each.result_axes = tuple([axis + 1 for axis in self.result_axes])
+            self._batched = each
+        return each
 
     def _as_settings(self) -> dict[str, Any]:
         return {"index": self.items}
@@ -253,14 +269,14 @@ class Selection:
     def _is_box(self) -> bool:
         return bool(self._spans) and all(each and each.step == 1 for each in self._spans)
 
-    def survivors(self, x: Array) -> Array | None:
+    def survivors(self) -> Array | None:
         """Return a mask of the values that `set` keeps, or None for all.
 
         It broadcasts to the shape that `gather` gives.
         """
         if self._distinct:
             return None
-        view = self._view(lazy.concrete(x))
+        view = self._view(np.broadcast_to(False, self._shape))  # of which only the shape matters
         writers = self._last_writers(view)
         mask = writers == devices.xp_of(writers).arange(len(writers))
         return self._to_result(mask.reshape(self._arrays[0].shape + (1,) * (view.ndim - len(self._axes))))
@@ -271,14 +287,14 @@ class Selection:
         return _move(view, tuple(self._axes), tuple(range(len(self._axes)))) if self._axes else view
 
     def _to_result(self, picked: Array) -> Array:
-        return _move(picked, tuple(range(len(self._result_axes))), self._result_axes)
+        return _move(picked, tuple(range(len(self.result_axes))), self.result_axes)
 
     def _as_rows(self, values: Array, view: Array) -> Array:
         """Return `values` as a matrix with one row for each pick."""
         picks, rest = self._arrays[0].shape, view.shape[len(self._axes) :]
-        start = self._result_axes[0]
+        start = self.result_axes[0]
         values = _broadcast(values, rest[:start] + picks + rest[start:])
-        return _move(values, self._result_axes, tuple(range(len(picks)))).reshape(
+        return _move(values, self.result_axes, tuple(range(len(picks)))).reshape(
             math.prod(picks), math.prod(rest)
         )
 

@@ -29,6 +29,8 @@ def select(x: Tensor, where: Any) -> Selection:
     items = where if isinstance(where, tuple) else (where,)
     if (selection := known(items, x._array.shape)) is not None:
         return selection
+    if type(where) is Selection:
+        return where
     state = local.state
     for each in items if state.listeners else ():
         if isinstance(each, Tensor):
@@ -54,6 +56,8 @@ def _index_array(x: Tensor) -> devices.Array:
 def index(x: Operand, where: Any) -> Tensor:
     """Return `x[where]`."""
     x = x if isinstance(x, Tensor) else as_tensor(x)
+    if (batch := local.state.batch) is not None and (y := batch.read(x, where)) is not None:
+        return y
     y = getitem(x, select(x, where))
     if y._base is not None and not y._array.shape:
         zero_d_arrays[y._key] = y
@@ -105,5 +109,8 @@ class At:
             values if hasattr(values, "dtype") else tensor(values, x.dtype, x.device), x.device
         )
         dtypes.require_same_field(values.dtype, x.dtype)
+        if (batch := local.state.batch) is not None:
+            batch.write(y := x.copy(), self._where, values, adds)
+            return y
         selection = select(x, self._where)
         return change(x.copy(), Part(selection), fitted(values, selection), adds)

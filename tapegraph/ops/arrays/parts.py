@@ -33,7 +33,11 @@ class Part:
 
     def ready(self, x: Tensor) -> Tensor:
         """Return `x`, or a copy of it if the region would not pick the same elements from its memory."""
-        return x if self.region is None or self.region.base.fits(x._array) else _arrange(x, self.region.base)
+        return x if self.region is None or self.region.base.fits(x._array) else arrange(x, self.region.base)
+
+    def batched(self, size: int) -> "Part":
+        """Return the same part of each of `size` tensors, which lie along a new first axis."""
+        return Part(self.selection.batched(size), self.region and self.region.batched(size))
 
     def _as_settings(self) -> dict[str, Any]:
         return self.selection._as_settings()
@@ -84,11 +88,12 @@ def scatter(values: Tensor, selection: Selection, shape: Shape) -> Result:
 
 @op(higher_order=True)
 @declares(keeps_nothing=True)
-def view(x: Tensor, _region: Region, _make: Any) -> Result:
-    """Return the view of `x` that `_make()` gives, which lies at `_region`."""
+def view(x: Tensor, _region: Region, _make: Any = None) -> Result:
+    """Return the view of `x` that lies at `_region`. If its array exists already, `_make()` gives that."""
     axes, region = _region.view.repeated_axes, _region.without_repeats()
     part = Part(whole(region.view.shape, x._device), region)
-    return x._view(_make()), lambda gy: Patch(gy.sum(axes, keepdims=True) if axes else gy, part)
+    array = _region.within(x._array) if _make is None else _make()
+    return x._view(array), lambda gy: Patch(gy.sum(axes, keepdims=True) if axes else gy, part)
 
 
 def change(x: Tensor, part: Part, values: Tensor | None, adds: bool = False) -> Tensor:
@@ -115,7 +120,7 @@ def _setitem(values: Tensor | None, x: Tensor, part: Part) -> Result:
     def to_values(gy: Tensor) -> Tensor:
         gy = part.ready(gy)
         with devices.use(gy._device):
-            survivors = part.selection.survivors(part.view(gy._array))
+            survivors = part.selection.survivors()
         return _copy_part(gy, part) if survivors is None else keep(_copy_part(gy, part), Tensor(survivors))
 
     return Tensor(x._array), (to_values, lambda gy: change(part.ready(gy), part, None))
@@ -136,5 +141,5 @@ def _copy_part(x: Tensor, part: Part) -> Result:
 
 @op(higher_order=True)
 @declares(keeps_nothing=True)
-def _arrange(x: Tensor, _layout: Layout) -> Result:
+def arrange(x: Tensor, _layout: Layout) -> Result:
     return Tensor(_layout.copy_of(x._array)), lambda gy: gy

@@ -34,12 +34,21 @@ def _of_any_field(draw: Callable[..., devices.Array], scale: float) -> Callable[
     return make
 
 
+def _drawn(
+    make: Callable[..., devices.Array], shape: ShapeLike, dtype: DTypeLike, device: str | None, is_leaf: bool
+) -> Tensor:
+    """`construct`, with other numbers for each member of a batch."""
+    if (batch := local.state.batch) is None:
+        return construct(make, shape, dtype, device, is_leaf)
+    return batch.drawn(lambda sizes: construct(make, sizes + checks.shape_of(shape), dtype, device, is_leaf))
+
+
 @named
 def rand(
     *shape: ShapeLike, dtype: DTypeLike = None, device: str | None = None, requires_grad: bool = False
 ) -> Tensor:
     """Uniform numbers in [0, 1). The shape is `rand(2, 3)` or `rand((2, 3))`."""
-    return construct(_of_any_field(random.uniform, 1), checks.unpack(shape), dtype, device, requires_grad)
+    return _drawn(_of_any_field(random.uniform, 1), checks.unpack(shape), dtype, device, requires_grad)
 
 
 @named
@@ -47,9 +56,7 @@ def randn(
     *shape: ShapeLike, dtype: DTypeLike = None, device: str | None = None, requires_grad: bool = False
 ) -> Tensor:
     """Normal numbers of variance 1, real or complex. The shape is `randn(2, 3)` or `randn((2, 3))`."""
-    return construct(
-        _of_any_field(random.normal, 0.5**0.5), checks.unpack(shape), dtype, device, requires_grad
-    )
+    return _drawn(_of_any_field(random.normal, 0.5**0.5), checks.unpack(shape), dtype, device, requires_grad)
 
 
 @named
@@ -72,15 +79,17 @@ def randint(
         offsets = random.uniform(shape, dtypes.float64, device) * (stop - first)
         return (offsets.astype(dtypes.int64) + first).astype(dtype)
 
-    return construct(draw, size, dtype, device, False)
+    return _drawn(draw, size, dtype, device, False)
 
 
 @named
 def randperm(n: int, device: str | None = None) -> Tensor:
     """The integers from 0 up to `n`, in random order."""
-    keys = rand(checks.integer(n, "n"), dtype=dtypes.float64, device=device)
-    with devices.use(keys.device):
-        return Tensor(keys.data.argsort(kind="stable"))
+
+    def draw(shape: devices.Shape, dtype: DType, device: str) -> devices.Array:
+        return random.uniform(shape, dtype, device).argsort(kind="stable")
+
+    return _drawn(draw, checks.integer(n, "n"), dtypes.float64, device, False)
 
 
 def _drop(x: Tensor, p: float = 0.5, training: bool = True, _shared_axes: int = 0) -> Result:

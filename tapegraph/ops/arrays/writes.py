@@ -33,7 +33,10 @@ _ON_A_LEAF = (
 
 def write(x: Tensor, index: Any, values: Operand, adds: bool = False) -> None:
     """Do `x[index] = values`. With `adds` the values are added instead, and repeated indices sum."""
-    state, selection, values = local.state, select(x, index), as_values(x, values)
+    if (state := local.state).batch is not None:
+        state.batch.write(x, index, as_values(x, values), adds)
+        return
+    selection, values = select(x, index), as_values(x, values)
     is_back = values._is_stale() and values._root is x._root and not (adds or selection.has_arrays)
     if is_back and Footprint.of(values._array) == Footprint.of(selection.gather(x._array)):
         return  # the last step of `x[i] += v`, whose first has written already
@@ -115,7 +118,9 @@ def augment(x: Tensor, op: Callable[[Operand, Operand], Tensor], other: Operand)
         _require_fit(x, result, op.__name__)
         result = result if result.dtype == x.dtype else result.astype(x.dtype)
     if not is_scalar and not state.in_backward:
-        aliases.note_left_behind(x, result)
+        aliases.note_left_behind(
+            *((x, result) if state.batch is None else map(state.batch.behind, (x, result)))
+        )
     return result
 
 

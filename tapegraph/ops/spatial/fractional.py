@@ -16,6 +16,7 @@ from tapegraph.kernels.pooling.fractional import Axis
 from tapegraph.kernels.pooling.window import PerAxis, per_axis
 from tapegraph.kernels.training import random
 from tapegraph.ops import checks
+from tapegraph.ops.members import per_member
 from tapegraph.ops.spatial.dimensions import Form, in_dimensions
 from tapegraph.ops.spatial.pooling import maxima
 
@@ -23,6 +24,7 @@ Ratio = float | Sequence[float]
 _SLACK = 1 + 1e-14  # 0.29 * 100 is a shade under 29 in float64
 
 
+@per_member
 def _fractional_max_pool(
     form: Form,
     x: Operand,
