@@ -2,11 +2,13 @@ import argparse
 import contextlib
 
 import tapegraph as tg
-from benchmarks import gradients, msd, small, spatial, training
+from benchmarks import gradients, msd, small, spatial, training, transforms
 from benchmarks.harness import COMPILED, FLOOR, OURS, describe_machine, measure
 
 WORKLOADS = {
-    each.name: each for family in (small, gradients, spatial, msd, training) for each in family.WORKLOADS
+    each.name: each
+    for family in (small, gradients, transforms, spatial, msd, training)
+    for each in family.WORKLOADS
 }
 
 

@@ -41,14 +41,16 @@ def backpropagate(
     retain: bool,
     watch: Any = None,
     wanted: Sequence[Tensor] | None = None,
+    skips_views: bool = True,
 ) -> dict[Node, Tensor]:
     """Carry the seeds back to the nodes that the tape did not make, and to those of `wanted`.
 
     With `wanted`, only the records that lead to one of those run. The closures' own ops go on whatever
-    graphs are open, in a scope for the pass. `watch` is told of each closure.
+    graphs are open, in a scope for the pass. `watch` is told of each closure. With `skips_views`, a view's
+    gradient may go straight to its base, even if this tape did not make the view.
     """
     state = local.state
-    gradients = Gradients(seeds, watch is None and all(x._base is None for x in wanted or ()))
+    gradients = Gradients(seeds, skips_views and watch is None and all(x._base is None for x in wanted or ()))
     nodes = None if wanted is None else {x._own_node() for x in wanted}
     outside = state.scope, state.precision, state.in_backward, state.is_numpy_code, state.rebinding
     try:

@@ -44,9 +44,9 @@ class Graph(Guarded, GraphMethods):
     ([2.0, 4.0], ['multiply', 'sum'])
     """
 
-    # The hook by which a graph takes each record in its own way. It also gets the op's arguments and keywords.
+    # The hook by which a graph takes each record in its own way, with the op's arguments and keywords.
     _on_record: Any = None
-    _keeps_tape = True
+    _keeps_tape = True  # or else it uses each closure at once
 
     def __init__(self, check_nan: bool = False, profile: bool = False) -> None:
         self.tape: list[Record] = []

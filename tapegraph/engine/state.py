@@ -165,6 +165,11 @@ def library_on(device: str) -> Any:
     return xp_on(device) if (tracer := local.state.tracer) is None else tracer.library(device)
 
 
+def behind(x: Tensor) -> Tensor:
+    """Return the plain tensor that holds all the members of a batched one, and any other as it is."""
+    return x if (batch := local.state.batch) is None else batch.behind(x)
+
+
 def is_tracked(x: Tensor) -> bool:
     """Return whether an op on `x` would be recorded now."""
     graphs = (state := local.state).graphs

@@ -17,7 +17,7 @@ import numpy as np
 
 from tapegraph.backend import devices
 from tapegraph.engine.create import tensor
-from tapegraph.engine.state import is_tracked, local, refused
+from tapegraph.engine.state import behind, is_tracked, local, refused
 from tapegraph.engine.tensor import Tensor
 from tapegraph.numpy import keywords, table, tracked_only, writing
 from tapegraph.numpy.namespace import GIVE_IT_A_GRADIENT, on_values
@@ -208,8 +208,9 @@ def _honoured(ours: Callable[..., Any], given: dict[str, Any], defaults: dict[st
 
 def _any_tracked(args: Any, kwargs: dict[str, Any]) -> bool:
     """A batched tensor counts too, since NumPy cannot have its values either."""
-    batch, given = local.state.batch, [x for x in leaves_of((args, kwargs)) if isinstance(x, Tensor)]
-    return any(is_tracked(x) or (batch is not None and batch.behind(x) is not x) for x in given)
+    return any(
+        isinstance(x, Tensor) and (is_tracked(x) or behind(x) is not x) for x in leaves_of((args, kwargs))
+    )
 
 
 def _with_keyword(name: str, function: Any, args: list[Any], options: dict[str, Any], keyword: str) -> Any:

@@ -12,6 +12,7 @@ from tapegraph.engine.state import known_values, local
 from tapegraph.engine.tensor import Tensor
 from tapegraph.numpy import spellings
 from tapegraph.numpy.spellings import Function
+from tapegraph.ops.members import per_member
 from tapegraph.utils.trees import leaves_of, map_leaves
 
 _OPS = "tapegraph.ops."
@@ -133,7 +134,7 @@ def _without_gradient(function: Any) -> Function:
 
     def call(*args: Any, **options: Any) -> Any:
         device = device_among(leaves_of((args, options))) or devices.CPU
-        if local.state.tracer is not None and function in _ABOUT_TYPES:  # `.data` would store a lazy array
+        if (local.state.tracer or local.state.batch) and function in _ABOUT_TYPES:  # which need no values
             return function(*map_leaves(_without_values, args), **map_leaves(_without_values, options))
 
         if local.state.tracer is not None and function not in (np.may_share_memory, np.shares_memory):
@@ -158,4 +159,4 @@ def _without_gradient(function: Any) -> Function:
             result = function(*given, **{name: raw(x) for name, x in options.items()})
         return map_leaves(lambda y: Tensor(y) if devices.is_array(y) else y, result)
 
-    return call
+    return call if function in _ABOUT_TYPES else per_member(call)

@@ -13,7 +13,7 @@ R = TypeVar("R")
 
 
 def per_member(function: Callable[P, R]) -> Callable[P, R]:
-    """Make `vmap` call a function that returns tensors once for each member, as it does an op with no rule."""
+    """Make `vmap` call a function once for each member, as it does an op that has no rule."""
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:

@@ -20,7 +20,7 @@ from tapegraph.kernels.indexing.selection import Selection
 from tapegraph.kernels.training import random
 from tapegraph.ops import checks, operands
 from tapegraph.ops.arrays import joining, parts
-from tapegraph.ops.arrays.layout import _lengths, _permutation, as_contiguous
+from tapegraph.ops.arrays.layout import _lengths, _permutation, as_contiguous, moveaxis
 from tapegraph.ops.arrays.parts import Part
 from tapegraph.transforms.batching import Level
 from tapegraph.utils.trees import map_leaves
@@ -75,7 +75,10 @@ class Batch(Level):
 def _stacked(results: list[Any]) -> Any:
     if isinstance(results[0], Tensor):
         return joining.stack(results)
-    return type(results[0])([joining.stack(each) for each in zip(*results, strict=True)])
+    if not isinstance(results[0], tuple | list):
+        raise RuntimeError(f"vmap: this gives a {type(results[0]).__name__} for each member, not a Tensor")
+    columns = [_stacked(list(each)) for each in zip(*results, strict=True)]
+    return getattr(results[0], "_make", type(results[0]))(columns)
 
 
 def _elementwise(level: Level, op: Op, *args: Any, **kwargs: Any) -> Any:
@@ -116,9 +119,10 @@ def _parameters(definition: Definition) -> tuple[list[str], dict[str, Any]]:
 
 def _shifted(axis: Any, whole: Tensor) -> Any:
     """Return a member's axis or axes as those of the whole. None is all of them."""
-    if isinstance(axis, int | np.integer):
-        return checks.one_axis(axis, whole.ndim - 1) + 1
-    return tuple([each + 1 for each in checks.many_axes(axis, whole.ndim - 1)])
+    if axis is None:
+        return tuple(range(1, whole.ndim))
+    axes = tuple([checks.one_axis(each, whole.ndim - 1) + 1 for each in checks.integers(axis, "axis")])
+    return axes if np.iterable(axis) else axes[0]
 
 
 @_of_first
@@ -137,6 +141,13 @@ def _along_axis(op: Op, x: Tensor, axis: Any, **rest: Any) -> Any:
 @_of_first
 def _on_matrices(op: Op, x: Tensor, **rest: Any) -> Any:
     return op(x, **rest) if x.ndim > 2 else NotImplemented
+
+
+@_of_first
+def _on_samples(op: Op, x: Tensor, **rest: Any) -> Any:
+    """These ops have a batch of their own on the first axis, which can take in ours."""
+    y = op(x.reshape(len(x) * x.shape[1], *x.shape[2:]), *map(rest.get, _parameters(op._definition)[0][1:]))
+    return y.reshape(*x.shape[:2], *y.shape[1:])
 
 
 @_of_first
@@ -230,6 +241,22 @@ def _linear(level: Level, op: Op, x: Any, weight: Any, bias: Any = None) -> Any:
         return level.whole(y if bias is None else y + bias)
 
 
+def _embedding(level: Level, op: Op, weight: Tensor, ids: Tensor, padding: Any, averages: bool) -> Any:
+    return NotImplemented if level.owns(weight) or averages else op(weight, level.whole(ids), padding, False)
+
+
+def _cross_entropy(level: Level, op: Op, logits: Tensor, labels: Tensor, weight: Any, *settings: Any) -> Any:
+    axis, reduction, smoothing, ignored = settings
+    if weight is not None:
+        return NotImplemented
+    logits, labels = level.whole(logits), as_contiguous(level.whole(labels))
+    losses = op(moveaxis(logits, axis + 1, 1), labels, None, 1, "none", smoothing, ignored)
+    if reduction == "none" or labels.ndim == 1:
+        return losses
+    total = losses.sum(axes := tuple(range(1, labels.ndim)))
+    return total if reduction == "sum" else total / (labels != ignored).sum(axes).clip(1).astype(total.dtype)
+
+
 # The ops of each rule, by their file. Any other op in `ops/elementwise` has the elementwise rule.
 _FAMILIES: list[tuple[Rule | None, dict[str, str]]] = [
     (None, {"activations": "prelu"}),
@@ -245,6 +272,9 @@ _FAMILIES: list[tuple[Rule | None, dict[str, str]]] = [
     ),
     (_along_axis, {"arranging": "roll", "reductions": "argmax argmin cumsum", "sorting": "argsort sort"}),
     (_on_matrices, {"arranging": "tril triu", "factors": "cholesky det slogdet", "solving": "inv"}),
+    (_on_samples, {"conv": "convolve image_adjoint"}),
+    (_cross_entropy, {"class_losses": "cross_entropy"}),
+    (_embedding, {"gathering": "embedding"}),
     (_on_part, {"parts": "arrange copy_part getitem"}),
     (_change, {"parts": "add_at setitem"}),
     (_join, {"joining": "concatenate stack"}),

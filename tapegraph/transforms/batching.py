@@ -24,29 +24,31 @@ from tapegraph.backend.common import address
 from tapegraph.backend.devices import Array, Shape, owner_of
 from tapegraph.backend.regions import Layout, Region
 from tapegraph.engine import state
-from tapegraph.engine.node import FROZEN, new_key
-from tapegraph.engine.state import local, no_grad, recording_on, setting
+from tapegraph.engine.node import FROZEN, Node, new_key
+from tapegraph.engine.state import local, recording_on, setting
 from tapegraph.engine.tensor import Tensor
 from tapegraph.ops.arrays import aliases, parts, writes
 from tapegraph.ops.arrays.indexing import fitted, select
 from tapegraph.ops.arrays.layout import broadcast_to, moveaxis
 from tapegraph.ops.elementwise.compare import where
-from tapegraph.utils.contexts import Context
+from tapegraph.utils.contexts import Body, Context, restoring
+
+_Fields = tuple[Array, Node | None, Tensor | None]  # a tensor's array, node and base
 
 
 class Members(devices.VirtualArray):
     """The array of a batched tensor. It has the shape, dtype and strides of one member."""
 
-    __slots__ = ("__weakref__", "dtype", "key", "level", "root", "shape", "whole")
-    base = None
+    __slots__ = ("__weakref__", "before", "dtype", "key", "level", "shape", "whole")
 
     def __init__(self, level: "Level", whole: Tensor) -> None:
         self.level, self.whole = level, whole
         self.shape, self.dtype = whole._array.shape[1:], whole._array.dtype
         self.key = 0  # of its tensor; any other tensor that holds it is a detached one
-        self.root: Tensor | None = None  # the tensor that this one is a view of
+        self.before: tuple[int, _Fields] | None = None  # when its tensor was promoted, and what that was
 
     device_name = property(lambda self: self.whole._device)  # type: ignore[assignment]
+    base = property(lambda self: self.whole._array)
     ndim = property(lambda self: len(self.shape))
     size = property(lambda self: self.whole._array.size // self.level.size)
     itemsize = property(lambda self: self.dtype.itemsize)
@@ -117,14 +119,7 @@ def _whole(x: Tensor) -> Tensor:
 
 def _become(x: Tensor, level: "Level", whole: Tensor, root: Tensor | None = None) -> None:
     x._array = Members(level, whole)
-    x._array.key, x._array.root = x._key, root
-    x._node = x._base = x._snapshot = None
-
-
-def _root(x: Tensor) -> Tensor:
-    if type(x._array) is not Members:
-        return x._root
-    return x if x._array.root is None or x._array.key != x._key else x._array.root
+    x._array.key, x._base, x._node, x._snapshot = x._key, root, None, None
 
 
 class Level(state.Batch):
@@ -132,7 +127,8 @@ class Level(state.Batch):
 
     def __init__(self, size: int) -> None:
         self.size, self.outer, self._start = size, innermost(), new_key()
-        # Promotion needs the views that are still in use, by key, and leaves memory behind, by id.
+        # For promotion: the views that are still in use, the tensors that it changed, and the memory it left.
+        self._promoted: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._views: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._left: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
 
@@ -222,7 +218,9 @@ class Level(state.Batch):
 
         The first of those axes is the batch.
         """
-        ranks = [1 if _is_mask(each) else np.ndim(each) for each in items if not isinstance(each, slice)]
+        ranks = [
+            1 if _is_mask(each) else each.ndim if hasattr(each, "ndim") else np.ndim(each) for each in items
+        ]
         if any(is_batched(each) and _is_mask(each) for each in items):
             raise RuntimeError(
                 "vmap: a mask that differs between members would select different numbers of elements. "
@@ -268,7 +266,7 @@ class Level(state.Batch):
 
     def writable(self, x: Tensor) -> Tensor:
         """Return the whole of `x`, in which each member has memory of its own."""
-        root = _root(x)
+        root = x._root
         if not self.owns(root) or _is_repeated(behind(root)._array):
             self._promote(root)
         return _whole(x)
@@ -279,23 +277,50 @@ class Level(state.Batch):
                 f"vmap: all members share this tensor of shape {root.shape} from outside the function, so it "
                 "cannot take values that differ between them. Write into its copy(), or map over it"
             )
-        views = [(x, Region.of(x._array, root._array)) for x in self._views.values() if _root(x) is root]
+        views = [(x, Region.of(x._array, root._array)) for x in self._views.values() if x._root is root]
         current, owner = local.state, owner_of(behind(root)._array)
         # The tensors keep their gradients, even if the write is under `no_grad`.
         is_paused = not {graph._key for graph in current.graphs} >= {graph._key for graph in current.entered}
         with self.outside(), recording_on(current.entered if is_paused else current.graphs):
             whole = parts.arrange(self.whole(root), Layout.of(root._array).batched(self.size))
-            _become(root, self, whole)
+        self._change(root, whole, None)
+        # Like any view of a written tensor, these take their nodes when they are next read.
+        aliases.note_write(behind(whole))
+        with self.outside(), setting("graphs", ()):
             for x, region in views:
-                with no_grad() if behind(x)._synced == FROZEN else self.outside():
-                    _become(x, self, parts.view(whole, region.batched(self.size)), root)
+                view = parts.view(whole, region.batched(self.size))
+                behind(view)._synced = FROZEN if behind(x)._synced == FROZEN else 0
+                self._change(x, view, root)
         self._left[id(owner)] = owner
+
+    def _change(self, x: Tensor, whole: Tensor, root: Tensor | None) -> None:
+        before = new_key(), (x._array, x._node, x._base)
+        _become(x, self, whole, root)
+        x._array.before, self._promoted[x._key] = before, x
+
+    @restoring
+    def rewound(self, key: int) -> Body:
+        """Undo, for a while, the promotions that came after that key. A checkpoint's second run needs it."""
+        present = [(x, (x._array, x._node, x._base)) for each in self.levels for x in each._promoted.values()]
+        left = [(level, level._left) for level in self.levels]
+        try:
+            for level, _ in left:
+                level._left = weakref.WeakValueDictionary()
+            for x, _ in present:
+                while type(x._array) is Members and x._array.before and x._array.before[0] > key:
+                    x._array, x._node, x._base = x._array.before[1]
+            yield
+        finally:
+            for x, fields in present:
+                x._array, x._node, x._base = fields
+            for level, memory in left:
+                level._left = memory
 
     def note_view(self, y: Tensor, x: Tensor) -> None:
         """Note a result of an op on `x`, if it is a view of that."""
         if (plain := behind(y))._base is not None and plain._root is behind(x)._root:
             if type(y._array) is Members:
-                y._array.root = _root(x)
+                y._base = x._root
             self._views[y._key] = y
 
     def require_current(self, tensors: Sequence[Tensor]) -> None:
@@ -303,8 +328,8 @@ class Level(state.Batch):
         for x in tensors if self._left else ():
             if id(owner_of(behind(x)._array)) in self._left:
                 raise RuntimeError(
-                    f"vmap: this tensor of shape {x.shape} shares memory with one that has been given batched "
-                    "values, but is no view of it. Take detach() after the write, or write into a copy"
+                    f"vmap: this tensor of shape {x.shape} shares memory with one that has been given "
+                    "batched values, but is no view of it. Detach after the write, or write into a copy"
                 )
 
 

@@ -129,7 +129,8 @@ class _Call:
         # The older tensors that it only read are kept as a closure's are: a recorded write preserves them.
         used = [each for key, each in self.log.tensors.items() if key in self.log.used]
         self._read = [each for each in used if not self.log.wrote(each.array)]
-        self.inputs = [each.tensor._alias(SNAPSHOT) for each in self._read]
+        with self._unpromoted():
+            self.inputs = [each.tensor._alias(SNAPSHOT) for each in self._read]
         for which, (graph, tape) in enumerate(zip(graphs, tapes, strict=True)):
             dropped = []
             for place, record in enumerate(tape):
@@ -154,7 +155,7 @@ class _Call:
             graph._readers = storage.ReaderIndex(graph.tape)
             vars(graph)["_renamings"] = (firsts, *self.renamings)
         args, kwargs = _copied(self._arguments)
-        with self._rewound(graphs), recording_on(graphs):
+        with self._unpromoted(), self._rewound(graphs), recording_on(graphs):
             sums = _sums_of(self._f(*args, **kwargs), start)
             again = [_Op.along(graph.tape) for graph in graphs]
         self._pair_nodes(again, firsts, start)
@@ -168,6 +169,11 @@ class _Call:
             for renaming in firsts, *self.renamings:
                 x._node = x._node and renaming.get(x._node, x._node)
         return closures
+
+    def _unpromoted(self) -> contextlib.AbstractContextManager[None]:
+        """Inside `vmap`, make the tensors that all members shared at the call shared again."""
+        batch = self._settings["batch"]
+        return contextlib.nullcontext() if batch is None else batch.rewound(self.log.start)
 
     @restoring
     def _rewound(self, graphs: tuple[Graph, ...]) -> Body:

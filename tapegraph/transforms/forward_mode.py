@@ -209,7 +209,8 @@ class Tangents:
             cotangent._own_node().graphs += back._keys
         nodes = [cotangent._own_node() for cotangent in cotangents]
         with back:
-            gradients = backpropagate(graph, dict(zip(outputs, cotangents, strict=True)), retain=True)
+            incoming = dict(zip(outputs, cotangents, strict=True))
+            gradients = backpropagate(graph, incoming, retain=True, skips_views=False)
         seeds = [(gradients[node]._own_node(), t) for node, t in given.items() if node in gradients]
         return pulled(back, seeds, nodes, self._count)
 
@@ -330,7 +331,7 @@ class Carried(Trace):
         found = self.linear_map(
             lambda _, nodes, __: self.graph.tangents.finish(nodes), [], leaves_of(self.output)
         )
-        self._fresh, each = {tangent._key for tangent in found}, iter(found)
+        self.fresh, each = {tangent._key for tangent in found}, iter(found)
         return map_leaves(lambda _: next(each), self.output)
 
 

@@ -51,7 +51,7 @@ class Call:
         if getattr(f, "_is_differentiable", False):  # as in NumPy, Python's numbers have double precision
             args = [map_leaves(_as_double, x) if i in positions else x for i, x in enumerate(args)]
         self._around = {graph._key for graph in local.state.graphs}
-        self._fresh: set[int] = set()  # the keys of the last gradients, which share no memory
+        self.fresh: set[int] = set()  # the keys of the last results that lie in new memory
         differentiated = leaves_of([args[i] for i in positions])
         others = leaves_of([x for i, x in enumerate(args) if i not in positions] + [*kwargs.values()])
         device = device_among(leaves_of([*args, *kwargs.values()]) if others else differentiated)
@@ -116,7 +116,7 @@ class Call:
                 tracer.note_raw([tree], self._differentiated)
             return tree
         return map_leaves(
-            lambda x: (x if x._key in self._fresh else x.copy()).data if isinstance(x, Tensor) else x, tree
+            lambda x: (x if x._key in self.fresh else x.copy()).data if isinstance(x, Tensor) else x, tree
         )
 
 
@@ -161,7 +161,7 @@ class Trace(Call):
         gradients = self.linear_map(
             functools.partial(pulled, self.graph, retain=retain), seeds, leaves_of(self.inputs)
         )
-        self._fresh = {gradient._key for gradient in gradients}
+        self.fresh = {gradient._key for gradient in gradients}
         found = iter([_incomplete(each, missed) for each in gradients] if missed else gradients)
         return tuple([map_leaves(lambda _: next(found), tree) for tree in self.inputs])
 

@@ -50,6 +50,8 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
 
         vars(run)["_is_differentiable"] = vars(mapped)["_is_differentiable"]
         call = Call("vmap", run, [moving, shared], {}, [0], has_aux=False)
+        made = zip(leaves_of(call.output), _axes_of(call.output, out_axes, "out_axes"), strict=True)
+        call.fresh = {y._key for y, axis in made if axis is not None}
         return call.export(call.output)
 
     vars(mapped)["_is_differentiable"] = getattr(f, "_is_differentiable", False)

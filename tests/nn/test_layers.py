@@ -229,6 +229,27 @@ def test_values_gradients_and_buffers(source, args, kwargs, torch, backend):
         assert_all_close(list(ours.state_dict().values()), theirs.state_dict().values(), tolerance)
 
 
+@pytest.mark.parametrize("source, args, kwargs", LAYERS.values(), ids=LAYERS)
+def test_a_batch_of_gradients_and_a_tangent(source, args, kwargs, device):
+    model = build(source, nn).astype("float64").eval()
+
+    def total(scale):
+        scaled = call(
+            model, nn, lambda x: tg.tensor(x) * scale if x.dtype == float else tg.tensor(x), args, kwargs
+        )
+        return weighted([y * y for y in scaled[0]], ours_of) + scale
+
+    def slope(f, scale):
+        tg.manual_seed(0)
+        return f(scale)
+
+    scales = tg.tensor([1.0, 0.5], "float64")
+    tg.manual_seed(0)
+    expected = tg.stack([tg.grad(total)(scale) for scale in scales])
+    assert_close(slope(tg.vmap(tg.grad(total)), scales), expected, 1e-9)
+    assert_close(slope(lambda x: tg.jvp(total, (x,), (x,))[1], scales[0]), expected[0], 1e-9)
+
+
 SMOOTH = {
     name: each
     for name, each in LAYERS.items()

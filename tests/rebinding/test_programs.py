@@ -52,6 +52,21 @@ def test_a_numpy_program(name, how, backend):
     check(name, transforms(name)[how], backend)
 
 
+@pytest.mark.parametrize("name", FOR_NUMPY)
+def test_the_tangent_of_a_numpy_program(name):
+    value, direction, slope = reference(name)
+    got, tangent = tg.jvp(tg.differentiable(program(name).loss), (program(name).START,), (direction,))
+    assert_close(got, value, 1e-9)
+    assert_close(tangent, slope, 2e-6)
+
+
+@pytest.mark.parametrize("name", FOR_NUMPY)
+def test_a_batch_of_a_numpy_program(name):
+    f, x = transforms(name)["plain"], program(name).START
+    for got, *expected in zip(tg.vmap(f)(np.stack([x, 0.99 * x])), f(x), f(0.99 * x), strict=True):
+        assert_close(got, np.stack(expected), 1e-8)
+
+
 @pytest.mark.parametrize("backend", ["cpu", pytest.param("cuda", marks=pytest.mark.slow)], indirect=True)
 @pytest.mark.parametrize("name", FIXED)
 def test_a_compiled_numpy_program(name, backend):

@@ -11,7 +11,7 @@ from tapegraph.engine import gradients
 from tapegraph.engine.create import as_tensor, device_among
 from tapegraph.engine.node import Node
 from tapegraph.engine.op import Result, declares, op
-from tapegraph.engine.state import local, no_grad
+from tapegraph.engine.state import behind, local, no_grad
 from tapegraph.engine.tensor import Operand, Tensor
 from tapegraph.kernels.indexing import bounds
 from tapegraph.kernels.indexing import embedding as kernels
@@ -34,7 +34,7 @@ def _indices(value: Operand, device: str, length: int | None = None) -> Tensor:
         indices = indices.astype(dtypes.int64)  # an empty list has no dtype of its own
     if length is not None:
         with devices.use(device):
-            bounds.check_range(bounds.as_int64(indices.data), 0, length)
+            bounds.check_range(bounds.as_int64(behind(indices).data), 0, length)
     return indices
 
 

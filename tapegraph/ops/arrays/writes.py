@@ -16,7 +16,7 @@ from tapegraph.compiler import lazy
 from tapegraph.engine import guards, storage
 from tapegraph.engine.create import as_tensor, tensor
 from tapegraph.engine.node import FROZEN, LEAF, RESULT, new_key
-from tapegraph.engine.state import is_tracked, local, no_grad
+from tapegraph.engine.state import behind, is_tracked, local, no_grad
 from tapegraph.engine.tensor import Operand, Tensor
 from tapegraph.kernels.indexing import bounds
 from tapegraph.ops import checks
@@ -118,9 +118,7 @@ def augment(x: Tensor, op: Callable[[Operand, Operand], Tensor], other: Operand)
         _require_fit(x, result, op.__name__)
         result = result if result.dtype == x.dtype else result.astype(x.dtype)
     if not is_scalar and not state.in_backward:
-        aliases.note_left_behind(
-            *((x, result) if state.batch is None else map(state.batch.behind, (x, result)))
-        )
+        aliases.note_left_behind(behind(x), behind(result))
     return result
 
 

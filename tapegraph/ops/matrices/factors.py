@@ -25,6 +25,7 @@ from tapegraph.ops.matrices.cofactors import cofactors
 from tapegraph.ops.matrices.linalg import adjoint
 from tapegraph.ops.matrices.polar import polar
 from tapegraph.ops.matrices.solving import inv, matrices, solve
+from tapegraph.ops.members import per_member
 from tapegraph.ops.operands import rounded_as
 from tapegraph.utils.errors import named
 
@@ -283,6 +284,7 @@ def _out_of_span(vectors: Tensor, gradient: Tensor, s: Tensor, is_unused: Tensor
 
 
 @named
+@per_member
 def pinv(a: Operand, rcond: float | None = None) -> Tensor:
     """The pseudo-inverse, without singular values below `rcond` (1e-15) times the largest.
 

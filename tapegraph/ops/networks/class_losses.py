@@ -16,6 +16,7 @@ from tapegraph.ops.arrays.layout import expand_dims
 from tapegraph.ops.elementwise.activations import log_softmax, softmax
 from tapegraph.ops.elementwise.blending import weighted
 from tapegraph.ops.elementwise.compare import keep, where
+from tapegraph.ops.members import per_member
 from tapegraph.ops.networks.losses import REDUCTIONS, reduce
 from tapegraph.ops.operands import narrow, wide
 from tapegraph.ops.precision import loss_dtype
@@ -120,26 +121,35 @@ def _labels(
             f"got {array.dtype} of shape {array.shape}"
         )
     if given._device != x._device or array.dtype != dtypes.int64 or ignored.bit_length() > 63:
-        with devices.use(x.device):
-            array = bounds.check_labels(array, x.shape[axis], ignored, bounds.LABEL, dtypes.int64)
-            array, ignored = devices.to_device(array, x.device), -1
+        array, ignored = _converted(given, x.shape[axis], ignored, x.device)._array, -1
     labels = Tensor(array)
     labels._own_node().name = getattr(target, "_label", None) or "labels"
     return labels, ignored
 
 
+@per_member
+def _converted(labels: Tensor, classes: int, ignored: int, device: str) -> Tensor:
+    with devices.use(device):
+        array = bounds.check_labels(labels.data, classes, ignored, bounds.LABEL, dtypes.int64)
+        return Tensor(devices.to_device(array, device))
+
+
 def _ids(labels: Tensor, classes: int, ignored: int) -> Tensor:
     """A checked copy of the labels, with -1 for those ignored."""
-    with devices.use(labels.device):
-        ids = Tensor(bounds.check_labels(labels.data, classes, ignored, bounds.LABEL, dtypes.int64))
+    ids = _converted(labels, classes, ignored, labels.device)
     ids._own_node().name = labels._label
     return ids
 
 
+@per_member
+def _one_hot(ids: Tensor, classes: int, axis: int) -> Tensor:
+    with devices.use(ids.device):
+        return Tensor(kernels.one_hot(ids.data, classes, axis))
+
+
 def _shares(ids: Tensor, x: Tensor, axis: int, smoothing: float) -> Tensor:
     """The probabilities that the labels stand for, in the dtype of `x`. An ignored label has none."""
-    with devices.use(x.device):
-        shares = Tensor(kernels.one_hot(ids.data, x.shape[axis], axis)).astype(x.dtype)
+    shares = _one_hot(ids, x.shape[axis], axis).astype(x.dtype)
     return keep(shares * (1 - smoothing) + smoothing / x.shape[axis], expand_dims(ids >= 0, axis))
 
 

@@ -159,7 +159,7 @@ def _running(x: Tensor, given: Any, is_written: bool) -> Array:
                 "only training can do without them"
             )
         given = operands.like(x, given)
-    if given._node is not None and is_tracked(given):
+    if (given._node or local.state.batch) and is_tracked(given):
         raise RuntimeError("running_mean and running_var get no gradient; pass their detach()")
     return given.data
 

@@ -23,6 +23,7 @@ from tapegraph.ops.elementwise.blending import lerp, weighted
 from tapegraph.ops.elementwise.compare import isfinite, isnan, keep, where
 from tapegraph.ops.elementwise.maths import ceil
 from tapegraph.ops.elementwise.rules import conjugated
+from tapegraph.ops.members import per_member
 from tapegraph.ops.operands import inexact, rounded_as, tensors
 from tapegraph.utils.errors import named
 
@@ -146,9 +147,7 @@ def interp(
             f"expected xp and fp to be vectors of one length, got {knots.shape} and {values.shape}"
         )
     inside = at.clip(knots[0], knots[-1])
-    with devices.use(at.device):
-        points, edges = copying.packed(inside.data), copying.packed(knots.data)
-        above = Tensor(devices.xp_of(edges).searchsorted(edges, points, "right")).clip(max=len(knots) - 1)
+    above = _knots_up_to(inside, knots).clip(max=len(knots) - 1)
     below = (above - 1).clip(0)
     dtype = functools.reduce(dtypes.promote, [operands.inexact_dtype(each.dtype) for each in given])
     share = _in_precision(_share(inside, knots[below], knots[above]), dtype)
@@ -158,6 +157,13 @@ def interp(
     y = where(at < knots[0], values[0] if left is None else left, y)
     y = where(at > knots[-1], values[-1] if right is None else right, y)
     return rounded_as(y, given[0]) if len({each.dtype for each in given}) == 1 else y
+
+
+@per_member
+def _knots_up_to(at: Tensor, knots: Tensor) -> Tensor:
+    with devices.use(at.device):
+        points, edges = copying.packed(at.data), copying.packed(knots.data)
+        return Tensor(devices.xp_of(edges).searchsorted(edges, points, "right"))
 
 
 def _share(at: Tensor, low: Tensor, high: Tensor) -> Tensor:
