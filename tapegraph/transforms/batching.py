@@ -268,6 +268,7 @@ class Level(state.Batch):
         """Return the whole of `x`, in which each member has memory of its own."""
         root = x._root
         if not self.owns(root) or _is_repeated(behind(root)._array):
+            self.note_view(x, root)
             self._promote(root)
         return _whole(x)
 
@@ -318,7 +319,7 @@ class Level(state.Batch):
 
     def note_view(self, y: Tensor, x: Tensor) -> None:
         """Note a result of an op on `x`, if it is a view of that."""
-        if (plain := behind(y))._base is not None and plain._root is behind(x)._root:
+        if (plain := behind(y))._base is not None and plain._root is behind(x)._root and y is not x._root:
             if type(y._array) is Members:
                 y._base = x._root
             self._views[y._key] = y

@@ -43,6 +43,9 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
         def run(moving: dict[int, Tensor], shared: dict[int, Any]) -> Any:
             members = {place: batch.wrap(_batch_first(x, axes[place])) for place, x in moving.items()}
             given, named = _with_leaves((args, kwargs), [x for _, x in sorted((shared | members).items())])
+            for x in shared.values():
+                if isinstance(x, Tensor):  # which may be a view
+                    batch.note_view(x, x)
             with batch.active():
                 output = f(*given, **named)
             pairs = zip(leaves_of(output), _axes_of(output, out_axes, "out_axes"), strict=True)

@@ -231,7 +231,7 @@ def test_values_gradients_and_buffers(source, args, kwargs, torch, backend):
 
 @pytest.mark.parametrize("source, args, kwargs", LAYERS.values(), ids=LAYERS)
 def test_a_batch_of_gradients_and_a_tangent(source, args, kwargs, device):
-    model = build(source, nn).astype("float64").eval()
+    model = build(source, nn).to(dtype="float64").eval()
 
     def total(scale):
         scaled = call(

@@ -146,10 +146,10 @@ def test_complex_inputs_are_refused_or_differentiated_rightly(case):
 
 
 def forward_and_batched_table():
-    """Yield every case on the CPU in its widest dtypes. Other dtypes, and a GPU, take the same rules."""
+    """Yield every case. Only float64 on the CPU is quick, since all dtypes and devices share the rules."""
     for case in CASES:
         for dtype, backend in itertools.product(case.dtypes, ["cpu", "cuda"]):
-            is_quick = backend == "cpu" and dtype in ("float64", "complex128")
+            is_quick = backend == "cpu" and dtype == "float64"
             if backend == "cpu" or dtype == "float32":
                 marks = [] if is_quick else [pytest.mark.slow]
                 yield pytest.param(case, dtype, backend, id=f"{backend}-{case.name}-{dtype}", marks=marks)

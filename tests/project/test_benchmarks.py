@@ -3,7 +3,7 @@ import dataclasses
 import pytest
 
 import tapegraph as tg
-from benchmarks import gradients, harness, msd, small, spatial, training
+from benchmarks import gradients, harness, msd, small, spatial, training, transforms
 
 pytestmark = pytest.mark.no_standin
 
@@ -17,6 +17,14 @@ def test_a_small_row_agrees_with_its_peer(workload, torch, device, request):
     request.addfinalizer(lambda: setattr(torch.backends.cuda.matmul, "allow_tf32", False))
     times, _ = harness.measure(dataclasses.replace(workload, cpu_calls=1), device, 1, ["torch.compile"])
     assert {"tapegraph", "PyTorch"} <= set(times) and min(times.values()) > 0
+
+
+@pytest.mark.parametrize("workload", transforms.WORKLOADS, ids=lambda each: each.name)
+def test_a_transforms_row_agrees_with_its_peer(workload, torch, device, monkeypatch):
+    monkeypatch.setattr(transforms, "_STEPS", 5)
+    monkeypatch.setattr(transforms, "_BATCH", 3)
+    times, _ = harness.measure(dataclasses.replace(workload, cpu_calls=1), device, 1)
+    assert set(times) == {"tapegraph", "PyTorch"}
 
 
 @pytest.mark.parametrize("other", [[1.01], [float("nan")], [float("inf")], [1.0, 1.0]])

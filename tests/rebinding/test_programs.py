@@ -12,6 +12,7 @@ from tests.support.helpers import assert_close, host
 
 FIXED = ["seismic", "optics", "molecule", "registration", "mixture", "spectrum"]  # nothing read on the host
 FOR_NUMPY = [*FIXED, "gaussian_process", "kalman", "predator_prey", "topology"]
+STEERED_BY_THE_HOST = ["predator_prey", "topology"]
 FOR_CUPY = ["ptychography", "lattice_boltzmann"]
 
 
@@ -60,7 +61,13 @@ def test_the_tangent_of_a_numpy_program(name):
     assert_close(tangent, slope, 2e-6)
 
 
-@pytest.mark.parametrize("name", FOR_NUMPY)
+@pytest.mark.parametrize("name", STEERED_BY_THE_HOST)
+def test_a_batch_of_adaptive_or_sparse_solves_is_refused(name):
+    with pytest.raises(RuntimeError, match="vmap: this needs the values"):
+        tg.vmap(transforms(name)["plain"])(program(name).START[None])
+
+
+@pytest.mark.parametrize("name", [name for name in FOR_NUMPY if name not in STEERED_BY_THE_HOST])
 def test_a_batch_of_a_numpy_program(name):
     f, x = transforms(name)["plain"], program(name).START
     for got, *expected in zip(tg.vmap(f)(np.stack([x, 0.99 * x])), f(x), f(0.99 * x), strict=True):

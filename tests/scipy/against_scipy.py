@@ -47,6 +47,22 @@ def check(ours, case, *arrays, order=2):
         return sum(map(_weighted_sum, results))
 
     tg.testing.gradcheck(moved, tg.zeros(2, "float64"), order=order)
+    _check_tangent_and_batch(moved, order)
+
+
+def _check_tangent_and_batch(f, order):
+    """A function that the host must steer may refuse a batch, but none may get it wrong."""
+    points = tg.tensor([[0, 0], [1e-3, -1e-3]], "float64")
+    gradients = tg.stack([tg.grad(f)(point) for point in points])
+    if order > 1:
+        tangent = tg.jvp(f, (points[0],), (tg.ones(2, "float64"),))[1]
+        assert_close([1, tangent.item()], [1, gradients[0].sum().item()], 1e-7)
+    try:
+        batch = tg.vmap(tg.grad(f))(points)
+    except RuntimeError as error:
+        assert "vmap" in str(error)
+    else:
+        assert_close(batch, gradients, 1e-9)
 
 
 def _weighted_sum(y):

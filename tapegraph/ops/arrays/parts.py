@@ -93,6 +93,8 @@ def view(x: Tensor, _region: Region, _make: Any = None) -> Result:
     axes, region = _region.view.repeated_axes, _region.without_repeats()
     part = Part(whole(region.view.shape, x._device), region)
     array = _region.within(x._array) if _make is None else _make()
+    if _make is None and (owner := devices.owner_of(array)) is not devices.owner_of(x._array):
+        devices.note_owner(owner, x._array)  # CuPy made it from a pointer, and knows of no base
     return x._view(array), lambda gy: Patch(gy.sum(axes, keepdims=True) if axes else gy, part)
 
 
