@@ -47,7 +47,7 @@ class Members(devices.VirtualArray):
         self.key = 0  # of its tensor; any other tensor that holds it is a detached one
         self.before: tuple[int, _Fields] | None = None  # when its tensor was promoted, and what that was
 
-    device_name = property(lambda self: self.whole._device)  # type: ignore[assignment]
+    device_name = property(lambda self: self.whole._device)
     base = property(lambda self: self.whole._array)
     ndim = property(lambda self: len(self.shape))
     size = property(lambda self: self.whole._array.size // self.level.size)
@@ -285,8 +285,8 @@ class Level(state.Batch):
         with self.outside(), recording_on(current.entered if is_paused else current.graphs):
             whole = parts.arrange(self.whole(root), Layout.of(root._array).batched(self.size))
         self._change(root, whole, None)
-        # Like any view of a written tensor, these take their nodes when they are next read.
-        aliases.note_write(behind(whole))
+        if views:  # like those of any written tensor, they take their nodes when they are next read
+            aliases.note_write(behind(whole))
         with self.outside(), setting("graphs", ()):
             for x, region in views:
                 view = parts.view(whole, region.batched(self.size))

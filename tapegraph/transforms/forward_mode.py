@@ -137,8 +137,8 @@ class Tangents:
 
     def _elementwise(self, record: Record, given: dict[int, Tensor]) -> Tensor | None:
         """Return the tangent of a real elementwise op's result, and None for any other op."""
-        y, closures = record._outputs[0], record.backward
-        closures, total = closures if type(closures) is tuple else (closures,), None
+        y, total = record._outputs[0], None
+        closures: Any = record.backward if type(record.backward) is tuple else (record.backward,)
         if y.dtype not in dtypes.FLOATS or not record._definition.is_built_in:
             return None
         for number, tangent in given.items():
@@ -150,7 +150,7 @@ class Tangents:
             if node.shape != y.shape:
                 spaced = self._lead + (1,) * (len(y.shape) - len(node.shape)) + node.shape
                 tangent = layout.broadcast_to(layout.reshape(tangent, spaced), self._lead + y.shape)
-            term = closure(tangent if node.dtype == y.dtype else tangent.astype(y.dtype))  # type: ignore[misc]
+            term = closure(tangent if node.dtype == y.dtype else tangent.astype(y.dtype))
             total = term if total is None else total + term
         return total
 
@@ -244,7 +244,7 @@ def _view(x: Tensor, region: Any, *_: Any) -> Tensor:
     return parts.view(x if region.base.fits(x._array) else parts.arrange(x, region.base), region)
 
 
-_PRODUCTS = linalg.matmul, linalg.linear
+_PRODUCTS: list[Any] = [linalg.matmul, linalg.linear]
 _LINEAR: list[Any] = [
     *(arranging.diagonal_view, arranging.roll, arranging.tril, arranging.triu),
     *(complex_numbers.conj, complex_numbers.imag, complex_numbers.real),

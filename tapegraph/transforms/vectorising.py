@@ -86,7 +86,7 @@ def _size(moving: list[tuple[Any, int]]) -> int:
     sizes = [shape[axis] for shape, axis in shapes]
     if len(set(sizes)) != 1 or not sizes[0]:
         raise ValueError(f"vmap: expected mapped axes of one length, which is at least 1, got {sizes}")
-    return sizes[0]
+    return int(sizes[0])
 
 
 def _with_leaves(tree: Any, leaves: list[Any]) -> Any:

@@ -96,6 +96,22 @@ def test_a_result_that_ignores_an_arbitrary_phase_has_a_tangent(device):
     assert_close(tg.jvp(f, (tg.tensor(a),), (tg.tensor(v),))[1], expected, 1e-7)
 
 
+def test_tangents_under_autocast_and_a_watch(device):
+    w, x = (tg.tensor(np.cos(np.arange(n * 4.0)).reshape(n, 4), "float32") for n in (4, 3))
+
+    def f(x):
+        return tg.relu(tg.linear(x, w, w[0])) @ x.T
+
+    expected = (tg.jacobian(f)(x) * x).sum((2, 3))
+    with tg.autocast("bfloat16"):
+        tangent = tg.jvp(f, (x,), (x,))[1]
+    assert tangent.dtype.name == "bfloat16"
+    assert_close(tangent, expected, 3e-2)
+    w.requires_grad = True
+    with tg.Graph(check_nan=True, profile=True):
+        assert_close(tg.vmap(lambda v: tg.jvp(f, (x,), (v,))[1])(x[None])[0], expected)
+
+
 def test_strong_zero_holds_for_tangents(device):
     def f(x):
         columns = (x * 1).T
