@@ -42,7 +42,7 @@ class Batch(Level):
                 wholes = NotImplemented if rule is None else rule(self, op, *args, **kwargs)
                 if wholes is NotImplemented:
                     wholes = _stacked(self._each(op, tensors, args, kwargs))
-                result = map_leaves(self.wrap, wholes)
+                result = map_leaves(lambda whole: self.result(whole, tensors[0]), wholes)
             elif rule is None or rule is _dropout:
                 result = self._shared(op, args, kwargs)
             else:

@@ -19,7 +19,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from tapegraph.backend import devices, dtypes
+from tapegraph.backend import copying, devices, dtypes
 from tapegraph.backend.common import address
 from tapegraph.backend.devices import Array, Shape, owner_of
 from tapegraph.backend.regions import Layout, Region
@@ -29,7 +29,7 @@ from tapegraph.engine.state import local, recording_on, setting
 from tapegraph.engine.tensor import Tensor
 from tapegraph.ops.arrays import aliases, parts, writes
 from tapegraph.ops.arrays.indexing import fitted, select
-from tapegraph.ops.arrays.layout import broadcast_to, moveaxis
+from tapegraph.ops.arrays.layout import broadcast_to, moveaxis, permute
 from tapegraph.ops.elementwise.compare import where
 from tapegraph.utils.contexts import Body, Context, restoring
 
@@ -170,6 +170,18 @@ class Level(state.Batch):
         _become(x, self, whole)
         return x
 
+    def result(self, whole: Tensor, x: Tensor) -> Tensor:
+        """Wrap a result of an op on `x`. In new memory, each member must lie in one piece.
+
+        Otherwise a later `ravel` would copy where in a loop it gives a view, and a write would be lost.
+        """
+        if not whole.is_contiguous() and behind(whole)._root is not behind(x)._root:
+            first, *steps = map(abs, Layout.of(whole._array).strides)
+            if 0 < first < max(steps, default=0):
+                order = sorted(range(1, whole.ndim), key=lambda axis: -steps[axis - 1])
+                whole = permute(permute(whole, 0, *order).copy(), copying.inverse((0, *order)))
+        return self.wrap(whole)
+
     def whole(self, x: Tensor) -> Tensor:
         """Return all the members of `x`. If they share it, that is a read-only view which repeats it."""
         if self.owns(x):
@@ -209,7 +221,7 @@ class Level(state.Batch):
                 return x[index]
             items, picked, _ = self._picks(x, items)
             if not self.owns(x):
-                return self.wrap(moveaxis(x[items], picked[0], 0))
+                return self.result(moveaxis(x[items], picked[0], 0), x)
             y = _whole(x)[self._numbers(len(picked)), *items]
             return self.wrap(moveaxis(y, range(1, len(picked)), picked[1:]))
 

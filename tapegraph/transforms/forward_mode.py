@@ -93,9 +93,7 @@ class Tangents:
     def finish(self, nodes: list[Node]) -> list[Tensor]:
         """Return the tangents of these nodes, each in memory of its own."""
         late = list(dict.fromkeys([node for node in nodes if node in self._awaited and _is_float(node)]))
-        found = (
-            dict(zip(late, self._transposed(self._waiting, late, self._inputs), strict=True)) if late else {}
-        )
+        found = dict(zip(late, self._transposed(self._waiting, late, self._inputs), strict=True))
         tangents = [found[node] if node in found else self._of(node) for node in nodes]
         return [self._zeros(node) if t is None else t.copy() for node, t in zip(nodes, tangents, strict=True)]
 
@@ -131,9 +129,7 @@ class Tangents:
                 tangents = [t.copy() if owner_of(t._array) is owner else t for t in tangents]
         for node, tangent in zip(outputs, tangents, strict=True):
             if node.dtype in dtypes.INEXACT:
-                self.known[node] = (
-                    tangent if tangent._array.dtype == node.dtype else tangent.astype(node.dtype)
-                )
+                self.known[node] = tangent if tangent.dtype == node.dtype else tangent.astype(node.dtype)
 
     def _elementwise(self, record: Record, given: dict[int, Tensor]) -> Tensor | None:
         """Return the tangent of a real elementwise op's result, and None for any other op."""
@@ -180,14 +176,13 @@ class Tangents:
         part, adds, last = call.args[2], call.rule is parts._add_at, len(record._inputs) - 1
 
         def run(target: Tensor, values: Tensor | None = None) -> list[Tensor]:
-            return [
-                target if adds and values is None else parts.change(part.ready(target), part, values, adds)
-            ]
+            if adds and values is None:
+                return [target]
+            return [parts.change(part.ready(target), part, values, adds)]
 
         target = self._target(record._inputs[last], given.get(last), scope)
-        (self.known[record._outputs[0]],) = self._each(
-            run, [target, given[0]] if last and 0 in given else [target]
-        )
+        operands = [target, given[0]] if last and 0 in given else [target]
+        (self.known[record._outputs[0]],) = self._each(run, operands)
         self.owned[record._outputs[0]] = scope
 
     def _target(self, node: Node, tangent: Tensor | None, scope: int) -> Tensor:
@@ -204,6 +199,8 @@ class Tangents:
 
     def _transposed(self, graph: Graph, outputs: Sequence[Node], given: dict[Node, Tensor]) -> list[Tensor]:
         """Return the tangents of a tape's outputs, by the backward pass of its backward pass."""
+        if not outputs:
+            return []
         back, cotangents = private_graph(), list(map(_arbitrary, outputs))
         for cotangent in cotangents:
             cotangent._own_node().graphs += back._keys
@@ -223,16 +220,14 @@ def _arbitrary(node: Node) -> Tensor:
     """Return a cotangent. Any gives a pull's derivative, but zeros would pass every check in it."""
     turn, size = 1 + 0.7j if node.dtype.kind == "c" else 1, math.prod(node.shape)
     line = tensor(turn * np.sin(np.arange(1, min(size, _PERIOD) + 1)), node.dtype, node.device)
-    return (
-        (line if size <= _PERIOD else arranging.tile(line, -(-size // _PERIOD))[:size])
-        .reshape(node.shape)
-        .detach()
-    )
+    if size > _PERIOD:
+        line = arranging.tile(line, -(-size // _PERIOD))[:size]
+    return line.reshape(node.shape).detach()
 
 
 def _product(call: Rerun, places: list[Any], tangents: Sequence[Tensor], y: Node) -> Tensor:
     """Return the tangent of `matmul` or `linear`, whose third argument is a bias."""
-    a, b = [*call.args, *call.kwargs.values()][:2]
+    a, b = call.args[:2]
     terms = [
         layout.broadcast_to(t, y.shape) if place == 2 else call.rule(a, t) if place else call.rule(t, b)
         for place, t in zip(places, tangents, strict=True)
@@ -256,7 +251,7 @@ _LINEAR: list[Any] = [
 _RULES = {key_of(op._definition): op for op in (*_LINEAR, *_PRODUCTS)} | {("parts", "view"): _view}
 
 # Their closures look at which parts of the gradient are 0, to see whether an arbitrary choice matters.
-_CHOOSING = {("factors", "eig"), ("factors", "eigh"), ("factors", "svd")}
+_CHOOSING = {("factors", name) for name in ("eig", "eigh", "qr", "svd")}
 
 
 def _prepared(record: Record, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Rerun | None, bool]:

@@ -113,6 +113,20 @@ def test_a_shared_buffer_and_its_views_take_batched_values():
     assert_as_a_loop(f, normal(1, 2))
 
 
+@pytest.mark.parametrize(
+    "make", [lambda x: x[[2, 0]], lambda x: x[:, [1, 0]].T, lambda x: x.astype("float32")]
+)
+def test_a_result_has_the_views_that_it_has_in_a_loop(make):
+    def f(x):
+        y = make(x)
+        y.ravel()[0] = 5
+        return (y * y).sum()
+
+    x = normal(4, 3, 2)
+    assert_as_a_loop(f, x, tolerance=1e-6)
+    assert_as_a_loop(lambda _: tg.grad(f)(x[0]), x, tolerance=1e-6)
+
+
 def test_a_write_under_no_grad_keeps_a_shared_buffers_gradient():
     def f(w, x):
         buffer = w * 3
