@@ -251,7 +251,7 @@ _LINEAR: list[Any] = [
 _RULES = {key_of(op._definition): op for op in (*_LINEAR, *_PRODUCTS)} | {("parts", "view"): _view}
 
 # Their closures look at which parts of the gradient are 0, to see whether an arbitrary choice matters.
-_CHOOSING = {("factors", name) for name in ("eig", "eigh", "qr", "svd")}
+_CHOOSING = {("factors", name) for name in ("eig", "eigh", "svd")}
 
 
 def _prepared(record: Record, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Rerun | None, bool]:

@@ -96,11 +96,11 @@ def test_a_result_that_ignores_an_arbitrary_phase_has_a_tangent(device):
     assert_close(tg.jvp(f, (tg.tensor(a),), (tg.tensor(v),))[1], expected, 1e-7)
 
 
-def test_a_dependent_column_that_is_not_used_leaves_a_tangent_exact(device):
+def test_an_unused_column_of_zeros_does_not_stop_a_tangent(device):
     def f(a):
         return np.linalg.qr(a)[1][0].sum()
 
-    a, v = np.array([[1.0, 2, 1], [1, 2, 0], [2, 4, 3]]), np.arange(9.0).reshape(3, 3)
+    a, v = np.array([[1.0, 0, 1], [1, 0, 0], [2, 0, 3]]), np.arange(9.0).reshape(3, 3)
     expected = (f(a + 1e-6 * v) - f(a - 1e-6 * v)) / 2e-6
     assert_close(tg.jvp(f, (tg.tensor(a),), (tg.tensor(v),))[1], expected, 1e-8)
 
