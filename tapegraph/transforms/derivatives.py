@@ -13,6 +13,7 @@ from tapegraph.ops.arrays.layout import as_contiguous, moveaxis
 from tapegraph.transforms.batch_rules import Batch
 from tapegraph.transforms.forward_mode import Carried, Taped
 from tapegraph.transforms.tracing import Trace
+from tapegraph.utils.contexts import without_collection
 from tapegraph.utils.trees import leaves_of, map_leaves
 
 Function = Callable[..., Any]
@@ -136,6 +137,7 @@ def jacobian(
     """
 
     @functools.wraps(f)
+    @without_collection()
     def derivatives(*args: Any, **kwargs: Any) -> Any:
         trace = _traced("jacobian", f, args, kwargs, argnums, has_aux, Taped)
         inputs, outputs = leaves_of(trace.inputs), leaves_of(trace.output)

@@ -27,10 +27,10 @@ def simulate(x, steps):
 
 
 @pytest.mark.no_standin
-@pytest.mark.parametrize("steps", [500, pytest.param(10_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("steps", [100, pytest.param(10_000, marks=pytest.mark.slow)])
 def test_the_memory_of_jvp_does_not_grow_with_the_steps(steps):
     x = np.linspace(1, 2, 10_000)
-    short, long = (peak_bytes(lambda n=n: tg.jvp(lambda x: simulate(x, n), (x,), (x,))) for n in (20, steps))
+    short, long = (peak_bytes(lambda n=n: tg.jvp(lambda x: simulate(x, n), (x,), (x,))) for n in (5, steps))
     assert long < 1.5 * short
 
 

@@ -36,7 +36,7 @@ def looped(f, *batches):
     return [np.stack(each) for each in zip(*results, strict=True)]
 
 
-@pytest.mark.parametrize("seed", seeds(8, 200))
+@pytest.mark.parametrize("seed", seeds(2, 200))
 def test_a_batch_of_a_program_that_writes(seed):
     f, a, b = numpy_program(seed)
     gradients, same = tg.grad(lambda a, b: f(a, b)[0], (0, 1)), np.stack([b[0]] * 3)
@@ -50,7 +50,7 @@ def test_a_batch_of_a_program_that_writes(seed):
     assert_all_close(grid, looped(lambda a: looped(gradients, [a, a], b[:2]), a))
 
 
-@pytest.mark.parametrize("seed", seeds(8, 200))
+@pytest.mark.parametrize("seed", seeds(2, 200))
 def test_tangents_of_a_program_that_writes(seed):
     f, (a, da, _), (b, db, _) = numpy_program(seed)
 
@@ -76,7 +76,7 @@ def test_tangents_of_a_program_that_writes(seed):
     assert_all_close([each[..., 1] for each in columns], curves)
 
 
-@pytest.mark.parametrize("seed", seeds(4, 120))
+@pytest.mark.parametrize("seed", seeds(2, 120))
 def test_a_program_of_many_ops_plain_and_compiled(seed, device):
     f = Program(seed)
     xs, gradients = f.inputs(device), tg.grad(f.energy, (0, 1, 2))

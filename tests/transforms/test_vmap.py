@@ -8,7 +8,7 @@ from tapegraph import nn
 from tapegraph.backend import devices
 from tests.support.helpers import assert_close, assert_equal, host, leaf
 
-pytestmark = [pytest.mark.usefixtures("device"), pytest.mark.standin]
+pytestmark = pytest.mark.usefixtures("device")
 
 OUT_OF_REACH = "outside its vmap, or by an op that does not take it|Unsupported type"  # the second is CuPy's
 
@@ -99,6 +99,7 @@ def test_a_batched_tensor_cannot_leave():
     assert outside.item() == 0
 
 
+@pytest.mark.standin
 def test_a_shared_buffer_and_its_views_take_batched_values():
     def f(x):
         buffer = tg.ones((2, 3), "float64")
