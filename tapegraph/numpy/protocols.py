@@ -17,7 +17,7 @@ import numpy as np
 
 from tapegraph.backend import devices
 from tapegraph.engine.create import tensor
-from tapegraph.engine.state import is_tracked, local, refused
+from tapegraph.engine.state import behind, is_tracked, local, refused
 from tapegraph.engine.tensor import Tensor
 from tapegraph.numpy import keywords, table, tracked_only, writing
 from tapegraph.numpy.namespace import GIVE_IT_A_GRADIENT, on_values
@@ -207,7 +207,10 @@ def _honoured(ours: Callable[..., Any], given: dict[str, Any], defaults: dict[st
 
 
 def _any_tracked(args: Any, kwargs: dict[str, Any]) -> bool:
-    return any(isinstance(x, Tensor) and is_tracked(x) for x in leaves_of((args, kwargs)))
+    """A batched tensor counts too, since NumPy cannot have its values either."""
+    return any(
+        isinstance(x, Tensor) and (is_tracked(x) or behind(x) is not x) for x in leaves_of((args, kwargs))
+    )
 
 
 def _with_keyword(name: str, function: Any, args: list[Any], options: dict[str, Any], keyword: str) -> Any:

@@ -58,8 +58,8 @@ def capture(step: Callable[P, R]) -> Callable[..., R]:
 
 
 def is_nested() -> bool:
-    """Return whether an outer graph or step needs the ops of a call, which must then be a plain one."""
-    return bool(local.state.graphs) or recording.local.step is not None
+    """Return whether an outer graph, step or `vmap` needs the ops of a call, which must then be a plain one."""
+    return bool(local.state.graphs) or local.state.batch is not None or recording.local.step is not None
 
 
 class Recorded(NamedTuple):
