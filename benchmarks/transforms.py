@@ -1,5 +1,6 @@
 """Forward mode and `vmap`, beside `torch.func`."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -7,11 +8,12 @@ import numpy as np
 
 import tapegraph as tg
 from benchmarks import models
-from benchmarks.harness import OURS, Run, Workload
+from benchmarks.harness import OURS, Run, Unavailable, Workload
 
 _STEPS, _STEP = 1000, 0.01
 _RATES, _START = np.array([1.1, 0.4, 0.4, 0.1]), np.array([10.0, 5.0])
 _BATCH = 64
+_NUDGE = 1e-8
 
 
 def _trajectory(xp: Any, rates: Any, y: Any) -> Any:
@@ -33,10 +35,22 @@ def _trajectory(xp: Any, rates: Any, y: Any) -> Any:
     return xp.stack(states)
 
 
-def _ode(device: str) -> Run:
+def _ode(device: str, wrap: Any = lambda f: f) -> Run:
     rates, start = (tg.tensor(x, device=device) for x in (_RATES, _START))
-    jacobian = tg.jacobian(lambda rates: _trajectory(tg, rates, start))
+    jacobian = wrap(tg.jacobian(lambda rates: _trajectory(tg, rates, start)))
     return lambda: [jacobian(rates)]
+
+
+def _differences(device: str) -> Run:
+    """Forward differences in NumPy, as `scipy.optimize.least_squares` takes them."""
+    if device != "cpu":
+        raise Unavailable("it needs no GPU")
+
+    def run() -> list[tg.Tensor]:
+        here, *moved = (_trajectory(np, _RATES + step, _START) for step in _NUDGE * np.eye(5, 4, -1))
+        return [tg.asarray(np.stack([(each - here) / _NUDGE for each in moved], -1))]
+
+    return run
 
 
 def _torch_ode(device: str) -> Run:
@@ -85,5 +99,11 @@ def _torch_per_sample(device: str) -> Run:
 
 WORKLOADS = [
     Workload("ode_jacobian", {OURS: _ode, "PyTorch": _torch_ode}, "ms", 1e3, 1e-9),
+    Workload(
+        "ode_compiled",
+        {OURS: functools.partial(_ode, wrap=tg.compile), "differences": _differences},
+        "ms",
+        1e3,
+    ),
     Workload("per_sample", {OURS: _per_sample, "PyTorch": _torch_per_sample}, "ms", 1e3, cpu_calls=5),
 ]

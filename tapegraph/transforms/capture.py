@@ -58,7 +58,7 @@ def capture(step: Callable[P, R]) -> Callable[..., R]:
 
 
 def is_nested() -> bool:
-    """Return whether an outer graph, step or `vmap` needs the ops of a call, which must then be a plain one."""
+    """Return whether an outer graph, step or `vmap` needs a call's ops, so that it must be a plain one."""
     return bool(local.state.graphs) or local.state.batch is not None or recording.local.step is not None
 
 

@@ -17,6 +17,7 @@ from tapegraph.backend.launcher import Kernel
 from tapegraph.backend.plans import Operands, planned
 from tapegraph.backend.regions import Footprint
 from tapegraph.compiler import lazy
+from tapegraph.compiler.cpu.script import Script
 from tapegraph.compiler.trace import Trace
 from tapegraph.kernels.indexing import bounds, embedding
 from tapegraph.kernels.segments import grouping
@@ -55,8 +56,9 @@ def is_large(part: Array, whole: int) -> bool:
 class _Picks:
     """An index array that has been checked, and its sorted keys once a sum has needed them."""
 
-    def __init__(self, places: Array) -> None:
+    def __init__(self, places: Array, script: Script | None = None) -> None:
         self.places, self.keys = places, None
+        self.script = script  # if each replay of that fills the places again
 
 
 class Selection:
@@ -159,9 +161,9 @@ class Selection:
                     return _Picks(
                         devices.to_device(bounds.from_start(lazy.concrete(item), lengths[0]), device)
                     )
-                places = np.empty(item.shape, np.int64)  # which each replay fills again
+                places = np.empty(item.shape, np.int64)
                 lazy.repeat(lambda real: np.copyto(places, bounds.from_start(real, lengths[0])), item)
-                return _Picks(places)
+                return _Picks(places, item.memory.trace.script)
 
             picks = [
                 check() if trace is None else trace.once((_identity(trace, item), item.shape, lengths), check)
@@ -290,8 +292,10 @@ class Selection:
         """
         if self._distinct:
             return None
-        if type(x) is lazy.LazyArray:
-            return x.namespace.on_real(self.survivors, x)
+        script = next(filter(None, [each.script for each in self._picks]), None)
+        return self._survivors() if script is None else script.call(self._survivors, [])[0]
+
+    def _survivors(self) -> Array:
         view = self._view(np.broadcast_to(False, self._shape))  # of which only the shape matters
         writers = self._last_writers(view)
         mask = writers == devices.xp_of(writers).arange(len(writers))
