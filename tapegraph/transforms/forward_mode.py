@@ -273,7 +273,7 @@ def _prepared(record: Record, args: Sequence[Any], kwargs: dict[str, Any]) -> tu
 def _graphs_for_tangents(graphs: tuple[Graph, ...]) -> tuple[Graph, ...]:
     """Return those of the graphs that are to record tangents. A tracer must see closures as plain ops."""
     graphs = tuple([graph for graph in graphs if type(graph) is not IdleGraph])
-    return graphs if graphs or local.state.tracer is None else (IdleGraph(),)
+    return graphs if graphs or local.state.tracer is None else (IdleGraph(is_for_tangents=True),)
 
 
 class _CarryingGraph(Graph):

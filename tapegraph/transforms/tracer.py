@@ -29,10 +29,11 @@ from tapegraph.engine.record import Definition, Record
 from tapegraph.engine.state import Listener, local
 from tapegraph.engine.tensor import Tensor
 from tapegraph.transforms.opaque_calls import OpaqueCalls
+from tapegraph.transforms.tracing import IdleGraph
 from tapegraph.utils import source
 from tapegraph.utils.trees import leaves_of, map_leaves
 
-MAX_OPS = 100_000  # in one call, without those of backward passes
+MAX_OPS = 100_000  # in one call, without those of backward passes and of tangents
 # Where the thread is: outside any op, inside a fusible one, or inside an opaque one.
 OUTSIDE, FUSIBLE, OPAQUE = range(3)
 
@@ -92,7 +93,8 @@ class Tracer(Listener, state.Tracer):
         return functools.partial(self._call, definition, tensors, is_raw)
 
     def _begin(self, origin: Origin) -> None:
-        self._count += not local.state.in_backward
+        is_tangent = any(type(x) is IdleGraph and x.is_for_tangents for x in local.state.graphs)
+        self._count += not (local.state.in_backward or is_tangent)
         if self._count > MAX_OPS:
             raise RuntimeError(
                 f"compile: expected at most {MAX_OPS:,} ops in a call. Compile a function for some of the "

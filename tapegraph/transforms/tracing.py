@@ -203,9 +203,9 @@ class Trace(Call):
 class IdleGraph(Graph):
     """A graph that tracks nothing. While it is open, closures and compiled functions run as plain ops."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_for_tangents: bool = False) -> None:
         super().__init__()
-        self._tracks_leaves = False
+        self._tracks_leaves, self.is_for_tangents = False, is_for_tangents
 
 
 def private_graph() -> Graph:
