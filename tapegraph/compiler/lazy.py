@@ -461,7 +461,8 @@ def apply(operands: Sequence[Any], function: Callable[..., Any], *settings: Any)
 @functools.lru_cache(maxsize=4096)
 def _traced(function: Callable[..., Any], settings: Any, *kinds: Any) -> Program:
     given = [number[0] if number else Symbol("input", (), dtype, ()) for dtype, *number in kinds]
-    return Program([x for x in given if type(x) is Symbol], [function(*settings, *given)])
+    results = function(*settings, *given)
+    return Program([x for x in given if type(x) is Symbol], results if type(results) is tuple else [results])
 
 
 def trace_among(operands: Sequence[Any]) -> Trace:

@@ -230,7 +230,11 @@ def _instructions(value: Value, is_read: bool, size: int) -> float:
     """Return the cost of an element, in a kernel of that size. A broadcast array is seldom read in packs."""
     if is_read:
         return 1 if 2 * value.size > size else _SINGLE_LOAD
-    return _INSTRUCTIONS.get(value.function, _OTHER_FUNCTION)
+    return instructions(value.function)
+
+
+def instructions(function: str) -> float:
+    return _INSTRUCTIONS.get(function, _OTHER_FUNCTION)
 
 
 def _place(

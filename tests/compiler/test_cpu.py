@@ -212,3 +212,16 @@ def test_large_layers_against_torch(name, shape, torch):
     assert_close(y, wanted.detach().numpy(), 1e-5)
     for a, b in zip([leaf, *ours.parameters()], [expected, *theirs.parameters()], strict=True):
         assert_close(a.grad, b.grad.numpy(), 1e-5)
+
+
+@pytest.mark.parametrize(
+    "shape, kernel", [((8, 43, 28, 28), 2), ((2, 90, 30, 60), 3), ((9, 9, 16, 16, 24), 2)]
+)
+def test_large_max_pooling_with_ties_and_nan_against_torch(shape, kernel, torch):
+    x, name = RNG.integers(3, size=shape).astype("float32"), f"max_pool{len(shape) - 2}d"
+    x[..., ::2, ::6, ::6] = np.nan  # at most one in a window, since PyTorch takes the last of several
+    expected = torch.tensor(x, requires_grad=True)
+    y, pull = tg.vjp(lambda x: getattr(tg, name)(x, kernel), x)
+    (wanted := getattr(torch.nn.functional, name)(expected, kernel)).backward(gy := torch.randn(wanted.shape))
+    assert_equal(y, wanted.detach().numpy())
+    assert_equal(pull(gy.numpy())[0], expected.grad.numpy())

@@ -1,8 +1,8 @@
 """Chooses the loops in which a CPU runs one kernel of a schedule.
 
 The kernel's flat index is cut into *axes* wherever a read would otherwise divide it. A short innermost axis
-is written out, as *lanes*, and the axis before those is vectorised. That one is cut into *segments*, in each
-of which a roll does not wrap and a slice's edge is not crossed, so that its reads are plain loads.
+may be written out, as *lanes*, and the axis before those is vectorised. That one is cut into *segments*, in
+each of which a roll does not wrap and a slice's edge is not crossed, so that its reads are plain loads.
 """
 
 import itertools
@@ -15,12 +15,13 @@ import numpy as np
 from tapegraph.compiler import indices
 from tapegraph.compiler.elements import Extent, in_order, is_read, reductions_of, tests_of
 from tapegraph.compiler.indices import QUOTIENT, VARIABLE, Atom, Index
-from tapegraph.compiler.schedule import Element, Kernel, element_at
+from tapegraph.compiler.schedule import Element, Kernel, element_at, instructions
 from tapegraph.compiler.splits import MAX_UNROLLED, Split
-from tapegraph.compiler.values import REDUCE, UPDATE, Value
+from tapegraph.compiler.values import CONSTANT, REDUCE, UPDATE, VIEW, Value
 
 VECTOR = "j"  # the variable of the vectorised axis, from its segment's start
-_WHOLE_VECTOR = 8  # a short axis that is a multiple of this is vectorised itself
+MAX_SPREAD = 4  # a read with up to this stride loads all that lies between, and a wider one gathers
+_ROW = 10  # the instructions that it takes to begin a loop
 _MAX_SEGMENTS = 7
 
 
@@ -40,7 +41,8 @@ class Nest:
         self.whole = [x for x in kernel.members if x in kernel.outputs or x.function == REDUCE]
         self.whole = [x for x in self.whole if math.prod(x.domain) == kernel.size]
         self.by_cell = [x for x in kernel.outputs if x.size < kernel.size]
-        found, self.cost = self._indices(indices.variable("flat", kernel.size))
+        found, elements = self._indices(indices.variable("flat", kernel.size))
+        self.cost = len(elements)
         self._tests = [(index, limit) for index, limit in found if limit is not None]
         cuts = [1, kernel.size]
         for cut in (
@@ -54,7 +56,7 @@ class Nest:
                 and cut < kernel.size
             ):
                 cuts.append(cut)
-        self.lanes = self._lanes(cuts)
+        self.lanes = self._lanes(cuts, elements, width)
         self.has_row_lanes = split.inner < self.lanes <= split.rows
         strides = sorted({cut for cut in cuts if cut >= self.lanes}, reverse=True)
         *self.axes, self.vector = [
@@ -63,15 +65,33 @@ class Nest:
         ] or [Axis("d0", 1, self.lanes, False)]
         self.segments = self._segments(found, width)
 
-    def _lanes(self, cuts: list[int]) -> int:
+    def _lanes(self, cuts: list[int], elements: list[Element], width: int) -> int:
         split = self.split
         if split.rows > 1 and not self.reductions:
             return split.rows
-        most = min(
-            MAX_UNROLLED, split.inner if split.inner > 1 else split.rows if self.reductions else math.inf
-        )
-        short = [cut for cut in cuts if 1 < cut <= most and cut < self.kernel.size]
-        return 1 if not short or min(short) % _WHOLE_VECTOR == 0 else max(short)
+        most = split.inner if split.inner > 1 else split.rows if self.reductions else MAX_UNROLLED
+        options = [(a, b // a) for a, b in itertools.pairwise(sorted(cuts)) if a <= min(most, MAX_UNROLLED)]
+        if len(options) < 2:
+            return 1
+        return min(options, key=lambda each: self._cost_with(each[0], each[1], elements, width))[0]
+
+    def _cost_with(self, lanes: int, length: int, elements: list[Element], width: int) -> float:
+        """Return about the instructions for each element, with these lanes and a vectorised axis so long."""
+        width, total = min(width, length), 0.0
+
+        def moving(step: int) -> float:  # the cost of a load or a store with that stride
+            return 1 if abs(step) <= 1 else 3 if abs(step) <= MAX_SPREAD else width
+
+        for value, at in elements:
+            here, beside, after = ([x.evaluate({"flat": n}) for x in at] for n in (0, 1, lanes))
+            if is_read(value, self.kernel):
+                strides = Extent.of(value).strides
+                cost = moving(sum([(b - a) * n for a, b, n in zip(here, after, strides, strict=True)]))
+            else:
+                cost = 0 if value.function in (VIEW, CONSTANT) else instructions(value.function)
+            total += cost * (1 if here == beside else lanes)
+        total += lanes * moving(lanes) * sum([x.function != REDUCE for x in self.whole])
+        return (total * -(-length // width) + _ROW) / (lanes * length)
 
     def flat(self, start: int, length: int, lane: int) -> Index:
         """Return the flat index of a lane, in the segment of that start and length."""
@@ -97,8 +117,8 @@ class Nest:
     def cell_root(self, value: Value, flat: Index) -> Element:
         return value, indices.unravelled(self.cell(flat), value.shape, value.order)
 
-    def _indices(self, flat: Index) -> tuple[list[tuple[Index, int | None]], int]:
-        """Return the offsets of the reads and the tests with their limits, and the count of elements."""
+    def _indices(self, flat: Index) -> tuple[list[tuple[Index, int | None]], list[Element]]:
+        """Return the offsets of the reads and the tests with their limits, and all the elements."""
         roots = [self.root(x, flat) for x in self.whole] + [self.cell_root(x, flat) for x in self.by_cell]
         found: dict[tuple[Index, int | None], None] = {}
         for value, at in (elements := in_order(roots, self.kernel)):
@@ -106,7 +126,7 @@ class Nest:
                 found[indices.offset(at, Extent.of(value).strides), None] = None
             elif value.function == UPDATE:
                 found |= dict.fromkeys(tests_of(value, at))
-        return list(found), len(elements)
+        return list(found), elements
 
     def _segments(self, found: list[tuple[Index, int | None]], width: int) -> list[tuple[int, int]]:
         """Return the start and the length of each. Neighbours that are shorter than a vector are joined."""

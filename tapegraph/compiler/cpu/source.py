@@ -18,7 +18,7 @@ from tapegraph.compiler import indices
 from tapegraph.compiler.cpu import functions
 from tapegraph.compiler.cpu.functions import Parts, part_of
 from tapegraph.compiler.cpu.ir import Code, Lanes, Unsupported, Variable, type_of, where
-from tapegraph.compiler.cpu.nests import VECTOR, Nest
+from tapegraph.compiler.cpu.nests import MAX_SPREAD, VECTOR, Nest
 from tapegraph.compiler.elements import Extent, in_order, inputs_of, is_read, tests_of
 from tapegraph.compiler.families import Hole, Holes
 from tapegraph.compiler.indices import LOOKUP, QUOTIENT, VARIABLE, Index, Position
@@ -27,7 +27,6 @@ from tapegraph.compiler.values import BARRIER, CONSTANT, REDUCE, UPDATE, VIEW, O
 
 LENGTH = "length"  # the type of the hole for the length of a kernel that has only one loop
 _TASK = 64  # vectors, where an axis that is not reduced is longer
-_MAX_SPREAD = 4  # a read with up to this stride loads all that lies between, and a wider one gathers
 _COMBINE = {"sum": "add", "max": "maximum", "min": "minimum"}
 _NEUTRAL = {"sum": 0, "max": -math.inf, "min": math.inf}
 
@@ -270,7 +269,7 @@ class _Turn:
         ]
         step = sum([n for _, n in moving])
         span, is_inside = abs(step) * (self._width - 1) + 1, offset.is_below(extent.length)
-        is_one_piece = all(atom.kind == VARIABLE for atom, _ in moving) and abs(step) <= _MAX_SPREAD
+        is_one_piece = all(atom.kind == VARIABLE for atom, _ in moving) and abs(step) <= MAX_SPREAD
         if moving and not (
             is_one_piece and (is_inside or (not self._has_masked_lanes and span <= extent.length))
         ):

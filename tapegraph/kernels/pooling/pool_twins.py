@@ -10,6 +10,8 @@ from tapegraph.backend import dtypes
 from tapegraph.backend.common import CACHED_ELEMENTS
 from tapegraph.backend.devices import Array
 from tapegraph.backend.elementwise import keep, widen
+from tapegraph.compiler import lazy, loops, symbols
+from tapegraph.compiler.splits import MAX_UNROLLED
 from tapegraph.kernels.pooling.window import Layout, Sliding
 from tapegraph.kernels.reductions.reduce import reduce
 
@@ -19,6 +21,8 @@ _FEW_STEPS = 4
 def pool(
     x: Array, table: Array, divisors: Array, layout: Layout, divisor: float, skip: int, Max: bool, **_: int
 ) -> tuple[Array, Array]:
+    if Max and _is_tiling(layout) and (found := loops.run((x,), _maxima_of_tiles, layout)):
+        return found[0], found[1]
     planes = x.reshape(-1, *layout.input)
     y = np.empty((len(planes), *layout.output), x.dtype)
     winners = np.empty(y.shape if Max else 0, np.min_scalar_type(layout.taps - 1))
@@ -41,6 +45,8 @@ def unpool(
     skip: int,
     **_: int,
 ) -> Array:
+    if winners is not None and _is_tiling(layout) and (found := loops.run((y, winners), _into_tiles, layout)):
+        return found[0]
     planes = y.reshape(-1, *layout.output)
     x = np.empty((len(planes), *layout.input), dtypes.accumulator(y.dtype))
     taps = None if winners is None else winners.reshape(planes.shape)
@@ -53,6 +59,43 @@ def unpool(
             places = _places(taps[part], layout, rows, math.prod(layout.input))
             np.add.at(x[part].reshape(-1), places.reshape(-1), values.reshape(-1))
     return x.reshape(*y.shape[: -len(layout.axes)], *layout.input)
+
+
+def _is_tiling(layout: Layout) -> bool:
+    """Return whether small windows cover the input, each element once. A compiled loop can do those."""
+    tilings = [Sliding(n * k, n, k, k) for n, k in zip(layout.output, layout.kernel, strict=True)]
+    return layout.taps <= MAX_UNROLLED and list(layout.axes) == tilings
+
+
+def _maxima_of_tiles(layout: Layout, x: Array) -> list[Array]:
+    starts = np.ndindex(layout.kernel)
+    return lazy.apply(
+        [x[(..., *map(slice, at, layout.input, layout.kernel))] for at in starts], _first_maximum
+    )
+
+
+def _first_maximum(best: Any, *others: Any) -> tuple[Any, Any]:
+    winner = symbols.zeros((), np.uint8)
+    for tap, x in enumerate(others, 1):
+        is_number = symbols.call("equal", best, best)
+        wins = symbols.call(
+            "logical_and", is_number, symbols.call("logical_not", symbols.call("less_equal", x, best))
+        )
+        best, winner = (
+            symbols.where(wins, x, best),
+            symbols.where(wins, symbols.full((), tap, np.uint8), winner),
+        )
+    return best, winner
+
+
+def _into_tiles(layout: Layout, y: Array, winners: Array) -> list[Array]:
+    lead, trace = y.shape[: -len(layout.axes)], lazy.trace_among([y])
+    apart = (*lead, *[n for length in layout.output for n in (length, 1)])
+    taps = np.arange(layout.taps, dtype=np.uint8).reshape(
+        [n for length in layout.kernel for n in (1, length)]
+    )
+    x = y.namespace.where(winners.reshape(apart) == lazy.viewing(trace, taps), y.reshape(apart), 0)
+    return [x.reshape(*lead, *layout.input)]
 
 
 def winner_places(winners: Array, layout: Layout, table: Array) -> Array:
