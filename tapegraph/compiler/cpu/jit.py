@@ -27,7 +27,7 @@ from tapegraph.compiler.families import HOLE, Hole, Literals
 INSTALL = 'pip install "tapegraph[cpu]"'
 _WORTH_A_THREAD = 150_000  # of a source's cost
 _WORTH_OPTIMISING = 8000  # below this cost a kernel takes a microsecond or two anyway
-_PATIENCE = 300_000  # looks for work, which take about 0.1 ms
+_PATIENCE = 400  # looks for work, which take about 0.2 ms
 
 _next_number = itertools.count().__next__
 _lock = threading.RLock()  # LLVM's context is not for two threads at once
@@ -173,6 +173,10 @@ def thread_count() -> int:
 
 class _Pool:
     def __init__(self) -> None:
+        give_way = (
+            ctypes.CDLL("kernel32").SwitchToThread if os.name == "nt" else ctypes.CDLL(None).sched_yield
+        )
+        _binding().add_symbol("give_way", ctypes.cast(give_way, ctypes.c_void_p).value)
         run, help = _load(Path(__file__).with_name("threads.ll").read_text(encoding="utf-8"), ["run", "help"])
         self._run = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)(run)
         self._help = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)(help)

@@ -4,7 +4,9 @@
 ;   0: the number of shares, 1: the kernel, 2: its words, 3: its tasks;  16: the shares that are finished;
 ;   32 + 16 n: 1 while share n waits for a thread.
 
-declare void @llvm.sideeffect()
+; Offers this core to any thread that waits for it. BLAS's threads spin for a while after each product, so
+; two of ours may be left to share one core, and then the one that waits must not keep it from the one that works.
+declare i32 @give_way()
 
 ; Does share n, unless another thread has taken it. Returns whether it did.
 define internal i1 @take(ptr %pool, i64 %n) {
@@ -44,7 +46,7 @@ define void @help(ptr %pool, i64 %n, i64 %patience) {
 look:
   %idle = phi i64 [0, %0], [%next, %look]
   %did = call i1 @take(ptr %pool, i64 %n)
-  call void @llvm.sideeffect()
+  call i32 @give_way()
   %more = add i64 %idle, 1
   %next = select i1 %did, i64 0, i64 %more
   %tired = icmp ugt i64 %next, %patience
@@ -84,7 +86,10 @@ work:
 wait:
   %count = load atomic i64, ptr %finished acquire, align 8
   %is_done = icmp eq i64 %count, %shares
-  br i1 %is_done, label %end, label %wait
+  br i1 %is_done, label %end, label %pause
+pause:
+  call i32 @give_way()
+  br label %wait
 end:
   ret void
 }
