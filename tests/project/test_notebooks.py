@@ -62,13 +62,20 @@ def compiling(text):
     assert max(figures(r"kernel \d+ +(\d+) ", text)) > 70  # the steps share their kernels
 
 
+def fitting(text):
+    rates = re.findall(r"([\d.]+) ± ([\d.]+), truly ([\d.]+)", text)
+    values, errors, truth = np.array(rates, float).T
+    assert len(rates) == 4 and all(abs(values - truth) < 3 * errors) and all(errors < truth / 10)
+    assert figures(r"scatters by ([\d.]+)", text) == pytest.approx([1] * 4, abs=0.3)
+
+
 @pytest.mark.skipif(render.renderer() is None, reason=f"needs Graphviz: {render.INSTALL}")
 @pytest.mark.parametrize(
     ("path", "check"),
     list(
         zip(
             NOTEBOOKS,
-            [tour, pooling, denoising, debugging, phase_retrieval, writing_a_kernel, compiling],
+            [tour, pooling, denoising, debugging, phase_retrieval, writing_a_kernel, compiling, fitting],
             strict=True,
         )
     ),
