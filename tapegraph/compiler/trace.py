@@ -75,6 +75,7 @@ class Trace:
         if array.size <= 1:
             return self.builder.constant(array.reshape(()) if array.size else 0, array.dtype)
         if self.device == CPU:
+            self.script.note_constant(array)
             value = Value.of(array)
             value.twin = ITSELF
             return value

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from tapegraph.backend.regions import Layout, Region
+from tapegraph.engine.create import as_tensor
 from tapegraph.engine.record import Definition
 from tapegraph.engine.state import local
 from tapegraph.engine.tensor import Tensor
@@ -50,7 +51,8 @@ class Batch(Level):
         finally:
             state.batch = self
         for y in () if not tensors else result if isinstance(result, tuple | list) else (result,):
-            self.note_view(y, tensors[0])
+            if isinstance(y, Tensor):
+                self.note_view(y, tensors[0])
         return result
 
     def _each(self, op: Op, tensors: Sequence[Tensor], args: Any, kwargs: dict[str, Any]) -> list[Any]:
@@ -75,6 +77,8 @@ class Batch(Level):
 def _stacked(results: list[Any]) -> Any:
     if isinstance(results[0], Tensor):
         return joining.stack(results)
+    if isinstance(results[0], np.ndarray | np.generic):  # such as `np.argmax`'s
+        return joining.stack(list(map(as_tensor, results)))
     if not isinstance(results[0], tuple | list):
         raise RuntimeError(f"vmap: this gives a {type(results[0]).__name__} for each member, not a Tensor")
     columns = [_stacked(list(each)) for each in zip(*results, strict=True)]

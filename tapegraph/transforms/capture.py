@@ -169,7 +169,7 @@ class Call:
                 "capture: expected tensors, arrays, hashable values, and lists, tuples and dicts of those, "
                 f"got {type(value).__name__}"
             )
-        return type(value), repr(value) if isinstance(value, float) else value
+        return type(value), repr(value) if isinstance(value, float | complex | np.inexact) else value
 
     def write_back(self) -> None:
         """Pass on the step's writes to the NumPy arrays that were uploaded for it."""

@@ -268,7 +268,9 @@ def _arguments(call: Call, is_unsafe: Callable[[Array], bool]) -> list[Array]:
 
 
 def _warm_up(reports: list[Report], call: Call) -> tuple[StepNotes, Any]:
+    earlier = reports[0].problem if reports else None  # which may take two runs to show
     notes, run, arrays = _run_traced(reports, call)
+    reports[:] = [reports[0]._replace(problem=reports[0].problem or earlier)]
     return notes, run.results(call, arrays)
 
 
@@ -288,8 +290,9 @@ def _record_on_host(reports: list[Report], call: Call, warm_up: StepNotes) -> Re
     notes, run, arrays = _run_traced(reports, call)
     first, script = [arrays], run.script
     try:
-        if script.problem or not script.agrees_with(warm_up.script):  # type: ignore[arg-type]
-            raise Unplayable(script.problem or "its numbers or raw arrays differ from one call to the next")
+        script.compare(warm_up.script)  # type: ignore[arg-type]
+        if script.problem:
+            raise Unplayable(script.problem)
         again = HostReplay(script, notes, arrays)
         if any(checksums([x])[0][1] != total for x, total in before if not again.writes(x)):
             raise Unplayable("it changes a raw array that it has given to an op")

@@ -18,7 +18,8 @@ class HostReplay:
         older = [(x, kind) for tensor, _, kind in notes.tensors.values() if (x := tensor()) is not None]
         written = [view.of for step in script.steps for view in step.writes if type(view.of) is not Slot]
         self._written = {id(owner_of(array, is_real=True)) for array in written}
-        if not self._written <= {id(owner_of(x._array, is_real=True)) for x, _ in older}:
+        of_tensors = {id(owner_of(x._array, is_real=True)) for x, _ in older}
+        if not self._written <= of_tensors:
             raise Unplayable("it writes into a raw array")
         if any(each.is_read and each.was_there for each in notes.gradients.values()):
             raise Unplayable("it adds to gradients from before the call")
@@ -27,6 +28,7 @@ class HostReplay:
         results = [*outputs, *[leaf._grad._array for leaf in self._leaves]]  # type: ignore[union-attr]
         if not all(script.owns(each) for each in results if each.size):
             raise Unplayable("it sets a gradient to an array from elsewhere")
+        script.freeze_constants(lambda array: id(owner_of(array, is_real=True)) in of_tensors)
         self._player, self._count = Player(script, list(map(script.view, results))), len(outputs)
         self._modes = [(each, each.training) for each, mode in notes.modes.values() if each.training != mode]
         self._kinds = [(x, x._kind) for x, kind in older if x._kind != kind]

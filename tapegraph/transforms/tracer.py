@@ -258,6 +258,8 @@ class Tracer(Listener, state.Tracer):
         if not self._is_lazy_on(devices.device_of(array)):
             return array.copy() if needs_copy else array
         self.trace.reads.expose(array)
+        if isinstance(array, np.ndarray):
+            self.trace.script.note_constant(array)
         x = self._viewing(array)
         if needs_copy:
             x = x.copy("K")
@@ -273,7 +275,7 @@ class Tracer(Listener, state.Tracer):
     def data_of(self, array: Array) -> Array:
         if self.place == OUTSIDE:
             if self.trace.script.running is None and isinstance(array, np.ndarray | LazyArray):
-                self.cannot_replay("it takes a tensor's raw array, as x.data does")
+                self.cannot_replay("it takes a tensor's raw array, as x.data and clip_grad_norm_ do")
             return self._exposed(array)
         return array if self.place == FUSIBLE else lazy.pinned(array)
 

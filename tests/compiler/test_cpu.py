@@ -60,16 +60,51 @@ def test_a_replay_runs_no_python_of_the_users(name):
         assert_close(gradient, plain(x)[1], 1e-11)
 
 
-def test_a_replay_follows_older_tensors_and_arrays_in_place():
+def test_a_replay_follows_older_tensors_and_freezes_raw_arrays():
     scale, shift, order = tg.ones(3), np.zeros(3), tg.arange(3)
-    compiled, runs = counted(lambda x: (x * scale + shift)[order])
+    compiled, runs = counted(lambda x: (x * scale + shift + shift.sum())[order])
     x = np.array([1.0, 2.0, 3.0])
     compiled(x), compiled(x)
     scale.assign(2), order.assign([2, 0, 0]), shift.fill(10)
-    assert compiled(x).tolist() == [16, 12, 12] and len(runs) == 2
+    assert compiled(x).tolist() == [6, 2, 2] and len(runs) == 2
     order.assign(3)
     with pytest.raises(IndexError):
         compiled(x)
+
+
+def product_in_16_bits(x, w):
+    with tg.autocast("bfloat16"):
+        return x.astype("float32") @ w
+
+
+def written(x, w):
+    x = x * 2
+    x[:] = w
+    return x
+
+
+OF_AN_OLDER_TENSOR = {
+    "autocast": product_in_16_bits,
+    "write of another dtype": written,
+    "tangent": lambda x, w: tg.jvp(np.linalg.norm, (x * w,), (x,))[1],
+    "hessian": lambda x, w: tg.hessian(lambda y: np.linalg.norm(y) ** 3)(x * w),
+    "copy": lambda x, w: x * tg.tensor(w),
+}
+
+
+@pytest.mark.parametrize("name", OF_AN_OLDER_TENSOR)
+def test_nothing_goes_stale_that_was_the_same_in_the_first_two_calls(name):
+    x, w, f = tg.tensor(np.array([1.0, 2.0, 3.0])), tg.ones(3), OF_AN_OLDER_TENSOR[name]
+    compiled = tg.compile(lambda x: f(x, w))
+    compiled(x), compiled(x)
+    w.assign([4, -2, 0.5])
+    assert_close(compiled(x).astype("float64"), f(x, w).astype("float64"), 1e-12)
+
+
+def test_the_sign_of_a_numpy_zero_tells_two_calls_apart():
+    compiled = tg.compile(lambda x, zero: x / zero)
+    signs = [np.sign(compiled(np.ones(1), np.float32(zero))[0]) for zero in (0.0, 0.0, 0.0, -0.0)]
+    assert signs == [1, 1, 1, -1]
 
 
 def test_a_replay_writes_into_its_arguments():

@@ -44,8 +44,9 @@ def check(case, dtype, order, device):
         calls = [compiled(*xs)]
         if device != "cpu":
             calls.append(compiled(*xs))
-        elif dtype == "float64" and order == 1:  # its script must not keep anything of other inputs
-            compiled(*[tg.tensor(x, dtype) for x in draw(case, rng)])
+        elif dtype == "float64":  # a script must keep nothing of the inputs that both its runs had
+            compiled, others = tg.compile(f), [tg.tensor(x, dtype) for x in draw(case, rng)]
+            compiled(*others), compiled(*others)
             calls.append(compiled(*xs))
     except RuntimeError as error:  # then it must be an op that `capture` cannot take either
         with pytest.raises(RuntimeError, match="capture"):

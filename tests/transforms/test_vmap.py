@@ -340,3 +340,10 @@ def test_a_compiled_function_inside_draws_for_each_member():
     noisy(tg.ones(64)), noisy(tg.ones(64))
     rows = tg.vmap(tg.no_grad()(lambda _: noisy(tg.ones(64))))(tg.zeros(3))
     assert len({tuple(row) for row in rows.tolist()}) == 3
+
+
+def test_numpys_counts_and_places_are_batched(device):
+    xs = tg.tensor([[0.0, 5.0, 1.0], [7.0, 0.0, 0.0]], device=device)
+    assert tg.vmap(np.argmax)(xs).tolist() == [1, 0]
+    assert tg.vmap(np.count_nonzero)(xs).tolist() == [2, 1]
+    assert tg.vmap(lambda x, y: x[np.argmax(y)], (0, None))(xs, xs[0]).tolist() == [5, 0]

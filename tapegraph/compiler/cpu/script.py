@@ -5,7 +5,8 @@ kernels, and *calls* of functions on real arrays, such as an op that is not fuse
 real memory sets its `problem`, and the step is then traced in every call.
 
 A *slot* is memory that each run makes anew: an argument, or a result of a step. Any other array is *fixed*,
-such as a parameter or a constant, and every replay uses it where it is.
+and every replay reads it. That is right for memory that outlasts the runs, such as a parameter's, and for a
+*constant*, which the step's Python gave. Any other was computed behind the script's back, and would go stale.
 """
 
 import contextlib
@@ -75,6 +76,7 @@ class Script:
         self.problem: str | None = None
         self.outline: list[Any] = []
         self.fixed: list[Array] = []
+        self._constants: dict[int, Any] = {}  # weak references to the owners of their memory, by id
         self.running: Step | None = None  # the call that is being made
         self._slots: dict[int, tuple[Slot, Any]] = {}  # by the id of the memory's owner
         self._may_fetch = False
@@ -95,6 +97,14 @@ class Script:
         slots[key] = slot, weakref.ref(owner, lambda _: slots.pop(key, None))
         return slot
 
+    def note_constant(self, array: Array) -> None:
+        owner = owner_of(array, is_real=True)
+        self._constants[id(owner)] = weakref.ref(owner)
+
+    def is_constant(self, array: Array) -> bool:
+        owner = owner_of(array, is_real=True)
+        return id(owner) in self._constants and self._constants[id(owner)]() is owner
+
     def view(self, array: Array, shift: int = 0) -> View:
         found = self._slots.get(id(owner_of(array, is_real=True))) if array.size else None
         if found is None:
@@ -114,7 +124,8 @@ class Script:
     def on_fetch(self) -> None:
         if not self._may_fetch:
             self.refuse(
-                "it works on an array's memory outside any op, as indexing by a computed mask or number does"
+                "it works on an array's memory outside any op, as a write into an older tensor does, "
+                "or indexing by a computed mask or number"
             )
 
     def on_write(self, array: Array) -> None:
@@ -180,13 +191,34 @@ class Script:
             step.outputs[0].same_as = step.inputs[0]
         return made
 
-    def agrees_with(self, other: "Script") -> bool:
-        """Return whether two runs did the same, on the same constants."""
-        return (
-            self.outline == other.outline
-            and len(self.fixed) == len(other.fixed)
-            and all(map(_is_same, self.fixed, other.fixed))
-        )
+    def compare(self, other: "Script") -> None:
+        """Refuse, unless an earlier run did the same, on the same memory or on equal constants."""
+        pairs = list(zip(self.fixed, other.fixed, strict=False))
+        anew = [(a, b) for a, b in pairs if a.size and (address(a), a.strides) != (address(b), b.strides)]
+        if not all(self.is_constant(a) for a, _ in anew):
+            self.refuse("it computes an array outside any op, as autocast and some second derivatives do")
+        elif (
+            self.outline != other.outline
+            or [(x.shape, x.dtype) for x in self.fixed] != [(x.shape, x.dtype) for x in other.fixed]
+            or not all(copying.has_same_bytes(a, b) for a, b in anew)
+        ):
+            self.refuse("its numbers or raw arrays differ from one call to the next")
+
+    def freeze_constants(self, is_live: Callable[[Array], bool]) -> None:
+        """Give the steps copies. What Python computed from a constant is frozen, so it must be too."""
+        copies: dict[Any, Array] = {}
+
+        def frozen(view: View) -> View:
+            if type(x := view.of) is Slot or not self.is_constant(x) or is_live(x):
+                return view
+            if (key := (address(x), Layout.of(x))) not in copies:
+                self.fixed.append(copies.setdefault(key, Layout.of(x).copy_of(x)))
+            return view._replace(of=copies[key])
+
+        for step in self.steps:
+            step.inputs = list(map(frozen, step.inputs))
+            for slot in filter(None, step.outputs):
+                slot.same_as = slot.same_as and frozen(slot.same_as)
 
 
 def checksums(arrays: Sequence[Array]) -> list[tuple[Array, int]]:
@@ -195,9 +227,3 @@ def checksums(arrays: Sequence[Array]) -> list[tuple[Array, int]]:
     return [
         (x, zlib.crc32(np.ascontiguousarray(x).reshape(-1).view(np.uint8).data)) for x in distinct.values()
     ]
-
-
-def _is_same(a: Array, b: Array) -> bool:
-    if (a.shape, a.dtype) != (b.shape, b.dtype):
-        return False
-    return (address(a), a.strides) == (address(b), b.strides) or copying.has_same_bytes(a, b)

@@ -71,6 +71,7 @@ class Selection:
 
     result_axes: Shape = ()  # the axes of what it selects that come from the arrays
     _batched: "Selection | None" = None  # what `batched` last gave
+    _script: Script | None = None  # of the CPU's trace that it was made in
 
     def __init__(
         self,
@@ -118,6 +119,7 @@ class Selection:
         self.ndim = len(kept) + len(shape) - axis  # of what it selects
         if trace is not None:  # two runs must agree on these
             trace.script.outline += [hash(x.tobytes()) for x in arrays if isinstance(x, np.ndarray)]
+            self._script = trace.script if arrays and device == devices.CPU else None
         if arrays:
             try:
                 if len(self._arrays) > 1:
@@ -143,7 +145,7 @@ class Selection:
             each.items, each._basic = (slice(None), *self.items), [slice(None), *self._basic]
             each._index, each._shape, each.ndim = (*each._basic, ...), (size, *self._shape), self.ndim + 1
             each._is_scalar, each._distinct = self._is_scalar, self._distinct
-            each._picks, each._arrays = self._picks, self._arrays
+            each._picks, each._arrays, each._script = self._picks, self._arrays, self._script
             each._axes = [axis + 1 for axis in self._axes]
             each.result_axes = tuple([axis + 1 for axis in self.result_axes])
             self._batched = each
@@ -293,7 +295,12 @@ class Selection:
         if self._distinct:
             return None
         script = next(filter(None, [each.script for each in self._picks]), None)
-        return self._survivors() if script is None else script.call(self._survivors, [])[0]
+        if script is not None:
+            return script.call(self._survivors, [])[0]
+        mask = self._survivors()
+        if self._script is not None:
+            self._script.note_constant(mask)
+        return mask
 
     def _survivors(self) -> Array:
         view = self._view(np.broadcast_to(False, self._shape))  # of which only the shape matters
