@@ -24,7 +24,7 @@ def test_a_transforms_row_agrees_with_its_peer(workload, torch, device, monkeypa
     monkeypatch.setattr(transforms, "_STEPS", 5)
     monkeypatch.setattr(transforms, "_BATCH", 3)
     times, _ = harness.measure(dataclasses.replace(workload, cpu_calls=1), device, 1)
-    assert set(times) == {"tapegraph", "PyTorch"}
+    assert set(times) == set(workload.contenders) - ({"differences"} if device != "cpu" else set())
 
 
 @pytest.mark.parametrize("other", [[1.01], [float("nan")], [float("inf")], [1.0, 1.0]])
