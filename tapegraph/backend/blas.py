@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tapegraph.backend import copying, devices, driver, dtypes, libraries, recording
+from tapegraph.backend.common import ALIGNMENT
 from tapegraph.backend.devices import Array, Shape
 from tapegraph.backend.dtypes import DType
 from tapegraph.backend.elementwise import cast, widen
@@ -22,7 +23,6 @@ _DATA_TYPES = {dtypes.float32: 0, dtypes.float64: 1, dtypes.float16: 2, dtypes.b
 _DATA_TYPES |= {dtypes.complex64: 4, dtypes.complex128: 5}
 _ONE_AND_ZERO = {dtype: np.array([1, 0], dtypes.accumulator(dtype)) for dtype in _DATA_TYPES}
 _ANY_ALGORITHM = -1
-_ALIGNMENT = 256
 _ALLOC_FAILED, _NOT_SUPPORTED = 3, 15  # cublasStatus_t
 
 
@@ -46,6 +46,7 @@ def matmul(a: Array, b: Array, tf32: bool = False, dtype: DType | None = None) -
 
 
 def _multiply_by_operator(operands: Operands, dtype: DType | None) -> Array:
+    """Multiply with NumPy's or CuPy's own `@`, where cuBLAS cannot be called directly."""
     a, b = operands
     if type(a) is not np.ndarray and library() is None and recording.capturing():
         raise RuntimeError(
@@ -54,7 +55,7 @@ def _multiply_by_operator(operands: Operands, dtype: DType | None) -> Array:
     return cast(widen(a) @ widen(b), a.dtype if dtype is None else dtype)
 
 
-def _lacks(x: Array) -> bool:
+def _lacks_dtype(x: Array) -> bool:
     """Return whether cuBLAS may not have that dtype on that card."""
     return x.dtype == dtypes.bfloat16 and not devices.has_bfloat16(x)
 
@@ -75,7 +76,7 @@ def _multiply(operands: Operands, tf32: bool, dtype: DType | None) -> Callable[[
     kind, xp = a.dtype if dtype is None else dtype, devices.xp_of(a)
     if a.dtype not in _DATA_TYPES or library() is None:
         return functools.partial(_multiply_by_operator, dtype=dtype)
-    if _lacks(a):
+    if _lacks_dtype(a):
         return lambda given: cast(_multiply(list(map(widen, given)), tf32, None), kind)
     if a.ndim == 1 or b.ndim == 1:
         row, column = None if a.ndim == 1 else ..., (..., None) if b.ndim == 1 else ...
@@ -96,7 +97,7 @@ def _multiply(operands: Operands, tf32: bool, dtype: DType | None) -> Callable[[
 def plan_direct(
     a: Array, b: Array, tf32: bool, dtype: DType | None, shape: Shape | None = None
 ) -> Callable[..., Array] | None:
-    """Plan `matmul` as one call to cuBLAS, or return None. `shape` is another for the row-major result.
+    """Plan `matmul` as one call to cuBLAS, or return None. `shape` reshapes the row-major result.
 
     The plan reads only its operands' addresses, so `a` and `b` may be any views that start at those.
     """
@@ -104,7 +105,7 @@ def plan_direct(
     is_known = (
         a.dtype == b.dtype and a.dtype in _DATA_TYPES and dtype in (a.dtype, dtypes.accumulator(a.dtype))
     )
-    if not (is_known and min(a.ndim, b.ndim) > 1 and a.size and b.size and library()) or _lacks(a):
+    if not (is_known and min(a.ndim, b.ndim) > 1 and a.size and b.size and library()) or _lacks_dtype(a):
         return None
     product, sizes, left, right = _gemm_layout(a.shape, a.strides, b.shape, b.strides, a.itemsize)
     if left is None or right is None or max(sizes) > _MAX_LENGTH:
@@ -161,7 +162,7 @@ def plan_with_bias(
         or not (x.size and weight.size)
         or x.dtype == dtypes.float64
         or is_large
-        or _lacks(x)
+        or _lacks_dtype(x)
     ):
         return None
     if not all(each.flags.c_contiguous for each in operands):
@@ -195,7 +196,7 @@ class _BiasedProduct:
     def sum_in_float32(self) -> bool:
         """Choose an algorithm that keeps no partial sum in 16 bits, and return whether there is one."""
         lt, (of_weight, of_x, of_y), found = self._lt, self._layouts, np.zeros(1, np.int32)
-        self._set("BIAS_POINTER", np.array(_ALIGNMENT, np.uint64))  # only its alignment is looked at
+        self._set("BIAS_POINTER", np.array(ALIGNMENT, np.uint64))  # only its alignment is looked at
         preferences: dict[str, Array] = {
             "MAX_WORKSPACE_BYTES": np.array(_WORKSPACE_BYTES, np.uint64),
             "REDUCTION_SCHEME_MASK": np.array(lt.ReductionScheme.COMPUTE_TYPE, np.uint32),
@@ -217,8 +218,8 @@ class _BiasedProduct:
 
     def run(self, given: Operands) -> Array:
         x, weight, bias = given[0].data.ptr, given[1].data.ptr, given[2].data.ptr
-        if (x | weight | bias) % _ALIGNMENT:  # cuBLASLt takes them to be as aligned as a new allocation
-            return self.run([copying.copy(each) if each.data.ptr % _ALIGNMENT else each for each in given])
+        if (x | weight | bias) % ALIGNMENT:  # cuBLASLt takes them to be as aligned as a new allocation
+            return self.run([copying.copy(each) if each.data.ptr % ALIGNMENT else each for each in given])
         if bias != self._bias:
             self._set("BIAS_POINTER", np.array(bias, np.uint64))
             self._bias = bias

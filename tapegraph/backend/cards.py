@@ -62,9 +62,8 @@ def present() -> list[Card]:
     """Return the cards that CuPy sees, or else those that the driver's own tool does."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return []
-    with contextlib.suppress(
-        KeyError, AttributeError, RuntimeError
-    ):  # no CuPy, or none that suits the driver
+    # These mean that there is no CuPy, or none that works with the driver.
+    with contextlib.suppress(KeyError, AttributeError, RuntimeError):
         return list(map(from_cupy, range(sys.modules["cupy"].cuda.runtime.getDeviceCount())))
     try:
         done = subprocess.run(_QUERY, capture_output=True, text=True, timeout=_TIMEOUT)

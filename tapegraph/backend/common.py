@@ -26,7 +26,7 @@ def pack_width(itemsize: int, *lengths: int) -> int:
 
 
 def narrowest_signed(length: int) -> DType:
-    """Return a dtype for -1 and the positions along `length`. int8 would not earn its own kernels."""
+    """Return a dtype for -1 and the positions along `length`. int8 is left out, to compile fewer kernels."""
     return np.dtype(np.int16 if length <= 2**15 else np.int32 if length <= 2**31 else np.int64)
 
 

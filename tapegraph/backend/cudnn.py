@@ -82,10 +82,8 @@ def library() -> Any:
 
     if (version := cudnn.backend_version()) < 90000:
         raise RuntimeError(f"expected cuDNN 9 or later, got version {version}")
-    if version >= 91100 and (card := cards.from_cupy(sys.modules["cupy"].cuda.Device().id)).capability < (
-        7,
-        5,
-    ):
+    card = cards.from_cupy(sys.modules["cupy"].cuda.Device().id)
+    if version >= 91100 and card.capability < (7, 5):
         raise RuntimeError(f"cuDNN 9.11 and later do not support {card}; install nvidia-cudnn-cu12==9.10.2")
     _try_a_convolution(cudnn)
     return cudnn
@@ -109,7 +107,7 @@ def convolve(graph: Any, name: str, padding: Any, stride: Any, dilation: Any, a:
 
 
 def takes(*arrays: Array) -> bool:
-    """Return whether cuDNN is there to be asked about these arrays."""
+    """Return whether cuDNN is loaded, and these are GPU arrays of a dtype and size that it takes."""
     return (
         devices.is_gpu_array(arrays[0])
         and arrays[0].dtype in _FLOAT_NAMES

@@ -40,7 +40,7 @@ _owners: dict[int, Callable[[], Array]] = {}
 class VirtualArray:
     """The base of arrays that hold no values: a fused function's symbols, and a compiled one's lazy arrays.
 
-    Its `namespace` is to it what NumPy is to its own.
+    Its `namespace` is the module of its array functions, as `numpy` is for an `ndarray`.
     """
 
     __slots__ = ()
@@ -48,8 +48,8 @@ class VirtualArray:
     namespace: Any
 
 
-# By device name, the module that is to such arrays what NumPy is to its own. Its `MIXING_ERROR` is the
-# message for an op that gets a real array too.
+# The namespace of each device whose arrays are virtual. Its `MIXING_ERROR` is the message for an op that gets
+# a real array too.
 virtual_devices: dict[str, Any] = {}
 
 _NOT_ON_A_GPU = (np.ndarray, VirtualArray)
@@ -261,7 +261,7 @@ def owns_memory(array: Any) -> bool:
 
 
 def owner_of(array: Array, is_real: bool = False) -> Array:
-    """Return the array that owns the memory which `array` views. With `is_real`, that is no virtual one."""
+    """Return the array that owns the memory which `array` views. With `is_real`, stop at a virtual one."""
     owner, link = array, array.base
     while link is not None:
         if type(link) is type(array) or is_array(link):  # stride tricks put other objects into the chain

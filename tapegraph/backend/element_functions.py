@@ -111,9 +111,8 @@ class ElementFunction:
         """Return what `T` stands for, and the result's shape. The launcher checks the rest."""
         if len(args) != len(self.inputs):
             names = ", ".join(p.name for p in self.inputs)
-            remedy = f"; a position is a `{_POSITION}`" * any(
-                p.type == "int" for p in self.inputs[len(args) :]
-            )
+            lacks_an_int = any(p.type == "int" for p in self.inputs[len(args) :])
+            remedy = f"; a position is a `{_POSITION}`" if lacks_an_int else ""
             raise TypeError(f"expected {len(self.inputs)} arguments ({names}), got {len(args)}{remedy}")
         arrays = {p: x for p, x in zip(self.inputs, args, strict=True) if devices.is_array(x)}
         for p, x in zip(self.inputs, args, strict=True):
@@ -145,13 +144,18 @@ class ElementFunction:
         return kinds.pop(), shape
 
     def _kernel(self, dtype: DType, are_arrays: Sequence[bool]) -> launcher.Kernel:
-        """Write a kernel of the inputs, the result's lengths if it has positions, and each array's."""
+        """Write the kernel that calls the function for each element.
+
+        Its parameters are the inputs, the result's lengths if the function takes positions, and the lengths
+        of each whole array.
+        """
         names = {"T": C_NAMES[dtype]}
         positions = [p for p in self._parameters if p.type == _POSITION]
         declared, lengths = [], [f"tg_length{axis}" for axis in range(len(positions))]
         passed = {p: f"tg_at{axis}" for axis, p in enumerate(positions)}
         for p, is_array in zip(self.inputs, are_arrays, strict=True):
-            kind, name = names.get(p.type, p.type), p.name + "_" * (p.name in ("size", "Index"))
+            kind = names.get(p.type, p.type)
+            name = f"{p.name}_" if p.name in ("size", "Index") else p.name  # the launch has these two itself
             declared.append(f"const {kind}* __restrict__ {name}" if is_array else f"{kind} {name}")
             lengths += (own := [f"tg_{name}_{axis}" for axis in range(p.axes or 0)])
             passed[p] = (
@@ -162,7 +166,7 @@ class ElementFunction:
             f'{driver.read(_HEADER)}\nusing T = {names["T"]};\n{self._source}\n#line 1 "launch"',
             f"template <typename Index> __global__ void tg_launch({', '.join(declared)}, Index size) {{",
             "for (Index tg_i : tg::each(size)) {",
-            "Index tg_rest = tg_i;" * bool(positions),
+            "Index tg_rest = tg_i;" if positions else "",
             *(
                 f"const int tg_at{axis} = tg_rest % tg_length{axis}; tg_rest /= tg_length{axis};"
                 for axis in reversed(range(len(positions)))

@@ -7,7 +7,7 @@ from typing import Any
 from tapegraph.backend import devices
 from tapegraph.utils import source
 
-failures: dict[str, str] = {}  # the cause of each library's first, by its name
+failures: dict[str, str] = {}  # by a library's name, the cause of its first failure
 
 
 def optional(name: str, module: str) -> Callable[[Callable[[], Any]], "functools._lru_cache_wrapper[Any]"]:
@@ -18,7 +18,7 @@ def optional(name: str, module: str) -> Callable[[Callable[[], Any]], "functools
         def library() -> Any:
             try:
                 return load()
-            except MemoryError:  # which may pass
+            except MemoryError:  # this is not cached, since a later try may succeed
                 raise
             except Exception as error:
                 if not (isinstance(error, ModuleNotFoundError) and error.name == module):

@@ -112,5 +112,5 @@ def _literal(hole: Hole) -> str:
         return f"(({kind}){int(number)}ull)" if number >= 0 else f"(({kind})({int(number) + 1}ll - 1))"
     if not math.isfinite(number):
         return f"{kind}({'0' if math.isnan(number) else int(math.copysign(1, number))} * tg::infinity())"
-    text = str(number) + "f" * (kind == "float")  # the shortest digits that give it back
+    text = str(number) + ("f" if kind == "float" else "")  # the shortest digits that give it back
     return f"({text})" if text.startswith("-") else text

@@ -243,5 +243,7 @@ def _literal(value: complex) -> str:
     if isinstance(value, int):
         return f"{value % 2**64}ull"
     if not math.isfinite(value):
-        return "0 * tg::infinity()" if math.isnan(value) else "-" * (value < 0) + "tg::infinity()"
+        if math.isnan(value):
+            return "0 * tg::infinity()"
+        return "-tg::infinity()" if value < 0 else "tg::infinity()"
     return value.hex()

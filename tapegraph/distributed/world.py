@@ -63,7 +63,7 @@ def _communicator(job: jobs.Job, device: str) -> nccl.Communicator | None:
         problem = devices.gpu_problem() if own is None else None
         raise RuntimeError(
             f"expected all ranks on GPUs or all on CPUs, but rank {cards.index(None)} is on a CPU"
-            + f" ({problem})" * bool(problem)
+            + (f" ({problem})" if problem else "")
         )
     if len(set(cards)) < len(cards):
         why = "some ranks share a GPU, which NCCL does not allow. Start one rank for each GPU"

@@ -22,12 +22,15 @@ _MAX_FORMS = 4096
 
 
 class Form(NamedTuple):
-    """What the types of a usual call's arguments settle. Those are tensors, plain values and tuples."""
+    """Where the tensors are in a call whose arguments are all tensors, plain values or tuples.
 
-    pick: Callable[[Any], Sequence[Tensor]]  # gives the tensors among them
-    places: Sequence[Place] | None  # None if they lead
-    tuples: Sequence[int]  # the positions of those, which must hold only plain values
-    keep: Callable[[Any], Kept] | None  # gives the settings, if there are any
+    That follows from the arguments' types, so `FORMS` caches it, and such a call needs no search.
+    """
+
+    pick: Callable[[Any], Sequence[Tensor]]  # gives the tensors among the arguments
+    places: Sequence[Place] | None  # of those tensors; None if they are the leading arguments
+    tuples: Sequence[int]  # the positions of the tuples, which each call must check for tensors
+    keep: Callable[[Any], Kept] | None  # gives the other arguments, for the record; None if there are none
 
 
 class _Forms(dict[tuple[type, ...], Form | None]):
@@ -37,7 +40,7 @@ class _Forms(dict[tuple[type, ...], Form | None]):
         return self.setdefault(kinds, _form_of(kinds))
 
 
-FORMS = _Forms()  # by the arguments' types; None if those need `adopt`
+FORMS = _Forms()  # by the arguments' types; None for a call that needs `adopt`
 
 
 def _form_of(kinds: tuple[type, ...]) -> Form | None:
@@ -71,7 +74,10 @@ class Arguments(NamedTuple):
 
 
 def adopt(definition: Definition, args: Any, kwargs: dict[str, Any]) -> tuple[Any, ...]:
-    """Return the `Arguments` by position, with tensors for arrays, and with copies of lists."""
+    """Prepare a call that has no `Form`, and return the fields of `Arguments`.
+
+    Arrays become tensors, and lists are copied, so that the caller cannot change what a closure keeps.
+    """
     raw = np.ndarray if device_among(args) == devices.CPU else devices.gpu_array
     if not kwargs and {Tensor, raw}.issuperset(map(type, args)):  # usual in NumPy and CuPy code
         needs_copy = definition.shares_memory or not definition.keeps_nothing
@@ -131,6 +137,7 @@ def _with_members(value: Any, place: tuple[int, ...], tensors: dict[Place, Tenso
 
 
 def _is_one_operand(definition: Definition, position: int) -> bool:
+    """Return whether the parameter is annotated `Operand`, so that a list there means one array."""
     parameters = list(definition.signature.parameters.values())
     return position < len(parameters) and parameters[position].annotation in (Operand, Operand | None)
 

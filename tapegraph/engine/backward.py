@@ -58,7 +58,7 @@ def backpropagate(
     outside = state.scope, state.precision, state.in_backward, state.is_numpy_code, state.rebinding
     try:
         state.in_backward, state.is_numpy_code, state.rebinding = True, False, None
-        with watch.running() if watch else np.errstate():  # which a closure may change for the pass
+        with watch.running() if watch else np.errstate():  # this restores what a closure sets
             _run_tape(graph, gradients, retain, watch, nodes, hooks)
             if hooks is not None:
                 hooks.finish(gradients)
@@ -79,7 +79,7 @@ def _run_tape(
     hooks: PassHooks | None,
 ) -> None:
     state, tape, totals, owned = local.state, graph.tape, gradients.totals, gradients.owned
-    oldest, useful = 0, None
+    oldest, useful = 0, None  # the useful nodes are those on a path from a wanted one to a seed
     if wanted is not None:
         oldest = min([node.key for node in wanted], default=0)
         useful = dependents(leading_to(tape, totals, oldest)[::-1], wanted)
@@ -97,6 +97,7 @@ def _run_tape(
             for each in () if retain else done:
                 each.backward = None
             continue
+        # Take the outputs' totals. The first case is a quicker `gradients.take` for the usual record.
         edits = definition.edits_gradient
         if wanted is None and len(outputs) == 1 and not edits and outputs[0] not in owned:
             incoming: list[Any] = [totals.pop(outputs[0])]
@@ -125,6 +126,7 @@ def _run_tape(
                 state.scope = (*inside, Visit(f"of {record.op}"))
                 run = run if definition.is_higher_order else _run_first_order
             for node, gradient in run(record, backward, needed, incoming):
+                # Likewise, a quicker `gradients.add` for a node's first gradient.
                 if type(gradient) is Tensor and not edits and node not in totals:
                     totals[node] = gradient
                 else:
@@ -237,6 +239,7 @@ def _by_input(
 def _run_guarded(
     record: Record, backward: Any, needed: Needed, incoming: list[Any]
 ) -> list[tuple[Node, Any]]:
+    """Like `_run`, for a user's closure, whose reads and writes are checked."""
     # A write through `.data` would go unseen, and must not reach the seed that all passes share.
     incoming = [gy.copy() if gy is not None and pointwise.is_shared(gy._array) else gy for gy in incoming]
     guard = BackwardGuard(record, incoming)
@@ -259,9 +262,8 @@ def _by_position(returned: Any, record: Record) -> Any:
     is_too_long = Parameter.VAR_POSITIONAL not in kinds and len(returned) > sum(
         kind < Parameter.VAR_POSITIONAL for kind in kinds
     )
-    if (
-        returned and record._places and isinstance(record._places[0], tuple) and record._places[0][0] == 0
-    ):  # then these may be the gradients of its members
+    # If the first argument is a list of tensors, these may be the gradients of its members.
+    if returned and record._places and isinstance(record._places[0], tuple) and record._places[0][0] == 0:
         first = returned[0]
         is_flat = isinstance(returned, list) if first is None else not isinstance(first, tuple | list)
         if is_too_long or is_flat:
@@ -272,6 +274,7 @@ def _by_position(returned: Any, record: Record) -> Any:
 
 
 def _inside(gradients: Any, place: Any, record: Record) -> Any:
+    """Return the gradient of a list's member, from the gradients that were given for the list."""
     for index in place[1:]:
         if gradients is None:
             break
@@ -315,7 +318,10 @@ def _fit(gradient: Any, node: Node, record: Record) -> Tensor:
 def _run_first_order(
     record: Record, backward: Any, needed: Needed, incoming: list[Any]
 ) -> list[tuple[Node, Any]]:
-    """Give gradients that raise if, and only if, their own gradient is ever needed."""
+    """Like `_run`, in a recorded pass, for an op that has no second derivative.
+
+    The gradients raise only if their own gradient is ever needed.
+    """
     with recording_on(()):
         outgoing = _run_guarded(record, backward, needed, incoming)
     # They depend on the incoming gradients and on the op's inputs, for which its outputs can stand.

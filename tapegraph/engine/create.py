@@ -103,7 +103,10 @@ def as_tensor(value: Operand, device: str | None = None) -> Tensor:
 
 
 def from_array(array: Array, may_be_kept: bool) -> Tensor:
-    """Return a tensor of an operand. If a closure may keep it, nothing would see the caller change it."""
+    """Return a raw operand as a tensor.
+
+    It is copied if a closure may keep it, since we would not see the caller write into it afterwards.
+    """
     _announce(array)
     array, state = _native(array), local.state
     if state.tracer is not None:
@@ -125,6 +128,7 @@ def device_among(values: Any) -> str | None:
 
 
 def _announce(array: Array) -> None:
+    """Tell the listeners that a raw array is becoming a tensor."""
     for listener in local.state.listeners:
         listener.on_array(array)
 

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def _written(values: Tensor, x: Tensor) -> None:
-    """Only names the inputs of a write's record."""
+    """The stand-in forward of a write's record. Its parameters name the record's inputs."""
 
 
 # A constant keeps its node through a write. So these records tell a picture what its later readers get.

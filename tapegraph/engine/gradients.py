@@ -18,18 +18,18 @@ _MAX_TILES = 8
 
 
 class Patch:
-    """A gradient that adds itself into a buffer. For part of a tensor, that costs only the part."""
+    """A sparse gradient, such as a slice's, that adds itself into a buffer at the cost of its own size."""
 
     def add_to(self, buffer: Tensor | None, node: Node) -> Tensor:
         """Add it into a buffer that the pass owns, or into zeros for `node`, and return the buffer."""
         raise NotImplementedError
 
     def place(self) -> tuple[Any, int] | None:
-        """Return where it lies, as something that `misses` another or not, and its size, if it can."""
+        """Return its selection and its size, or None. The selection's `misses` tests for overlap."""
         return None
 
     def moved_to(self, region: Any) -> Self | None:
-        """Return the same patch as one of the base in which its tensor lies at `region`, if it can."""
+        """For a view that lies at `region` of its base, return this as a patch of the base, or None."""
         return None
 
 
@@ -46,7 +46,7 @@ class Gradients:
         self.hooked = hooked  # the nodes whose whole gradients must be among the totals at some time
         self.owned: set[Node] = set()
         self._skips_views = skips_views  # whether a view's patch may go straight to its base
-        # For a 16-bit total that is only patches which miss each other: its key, and their places.
+        # For each 16-bit total that consists of disjoint patches, its *tiles*: its key, and their places.
         self._tiles: dict[Node, tuple[int, list[Any]]] = {}
 
     def add(self, node: Node, gradient: Tensor | Patch, is_owned: bool = False) -> None:
@@ -76,7 +76,7 @@ class Gradients:
         self.owned.add(node)
 
     def _add_tile(self, node: Node, patch: Patch) -> bool:
-        """Add a patch that lands on zeros only, or return False. That is exact, and so needs no float32."""
+        """Add a patch if it overlaps no earlier term, or return False. Such a sum is exact in 16 bits."""
         total, (key, tiles), place = self.totals.get(node), self._tiles.pop(node, (0, [])), patch.place()
         if total is None:
             tiles = []
@@ -102,7 +102,7 @@ class Gradients:
         return total
 
     def take(self, node: Node, keeps: bool = False, to_edit: bool = False) -> Tensor | None:
-        """Return a node's finished gradient, and forget it unless `keeps`. `to_edit` asks for a buffer."""
+        """Return a node's finished gradient, and remove it unless `keeps`. With `to_edit` it is writable."""
         total = self.totals.get(node) if keeps else self.totals.pop(node, None)
         if total is None:
             return None
@@ -139,7 +139,7 @@ def is_unshared(totals: dict[Node, Tensor], node: Node) -> bool:
 
 
 def _references(totals: dict[Any, Tensor], node: Any) -> tuple[int, ...]:
-    """Count those to the tensor, to its array, and to the array that this one views, or itself again."""
+    """Return the reference counts of the gradient's tensor, its array, and that array's base."""
     x = totals[node]
     if sys.getrefcount(x) == _TO_A_LONE_TENSOR:
         x._base = None  # nothing will write into it, and its base would count as a holder of the memory
@@ -147,7 +147,8 @@ def _references(totals: dict[Any, Tensor], node: Any) -> tuple[int, ...]:
     return sys.getrefcount(x), sys.getrefcount(x._array), viewed
 
 
-# These are measured, because interpreters differ in how many references a call itself holds.
+# The counts for a gradient that nothing else refers to. They are measured, because interpreters differ in how
+# many references a call itself holds.
 _TO_A_LONE_TENSOR = 0
 _WHEN_ALONE = _references({0: Tensor(np.empty(1))}, 0)
 _TO_A_LONE_TENSOR = _WHEN_ALONE[0]

@@ -13,7 +13,7 @@ from tapegraph.engine import guards
 from tapegraph.engine.backward import backpropagate, dependents, index_after, leading_to
 from tapegraph.engine.create import as_tensor, tensor
 from tapegraph.engine.gradients import is_unshared
-from tapegraph.engine.node import FROZEN, LEAF, Node, new_key
+from tapegraph.engine.node import DETACHED, LEAF, Node, new_key
 from tapegraph.engine.op import Result, declares, op
 from tapegraph.engine.record import Record
 from tapegraph.engine.state import library_on, local, open_graphs, recording_on
@@ -48,7 +48,7 @@ class Graph(Guarded, GraphMethods):
 
     # The hook by which a graph takes each record in its own way, with the op's arguments and keywords.
     _on_record: Any = None
-    _keeps_tape = True  # or else it uses each closure at once
+    _keeps_tape = True  # False for forward mode, which runs each closure as it is recorded
 
     def __init__(self, check_nan: bool = False, profile: bool = False, record_frozen: bool = False) -> None:
         self.tape: list[Record] = []
@@ -147,7 +147,7 @@ class Graph(Guarded, GraphMethods):
             for x in inputs:
                 is_ours = (node := x._own_node()) in gradients and is_unshared(gradients, node)
                 results.append(_gradient(gradients.get(node), x, is_ours))
-                if node not in gradients and x._key < x._synced < FROZEN:
+                if node not in gradients and x._key < x._synced < DETACHED:
                     source.warn(
                         f"grad: an input of shape {x.shape} has not been used since a write into its memory, "
                         "so its gradient is 0. For that of its earlier values, use and pass a copy()"
@@ -182,7 +182,7 @@ class Graph(Guarded, GraphMethods):
             )
 
     def _check_paths(self, roots: Iterable[Node], wanted: set[Node], around: Sequence[Graph]) -> None:
-        """Speak up if a root depends on a wanted node in a way that this graph did not record."""
+        """Raise or warn if a root depends on a wanted node in a way that this graph did not record."""
         oldest = min([node.key for node in wanted], default=0)
         foreign: dict[Node, Record] = {}
         for record in leading_to(self.tape, list(roots), oldest) if wanted else ():

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from tapegraph.backend.devices import Array, owner_of
 from tapegraph.engine import storage
 from tapegraph.engine.create import asarray
-from tapegraph.engine.node import FROZEN, LEAF, SNAPSHOT, new_key
+from tapegraph.engine.node import DETACHED, LEAF, SNAPSHOT, new_key
 from tapegraph.engine.record import Definition, Record
 from tapegraph.engine.state import Listener, State, listening, open_graphs, setting
 from tapegraph.engine.tensor import Tensor
@@ -20,13 +20,13 @@ if TYPE_CHECKING:
 
 def before_reading(tensors: Sequence[Tensor], state: State) -> None:
     """Tell the listeners of an op's inputs, and bring those up to date with writes to their memory."""
-    has_neighbours = len(open_graphs) > len(state.entered)
+    has_other_threads = len(open_graphs) > len(state.entered)
     for x in tensors:
         for listener in state.listeners:
             listener.on_use(x)
-        if storage.noticed and x._synced < FROZEN and id(owner_of(x._array)) in storage.noticed:
+        if storage.noticed and x._synced < DETACHED and id(owner_of(x._array)) in storage.noticed:
             x._read_notices()
-        if has_neighbours:
+        if has_other_threads:
             warn_if_tracked_elsewhere(x, state)
 
 
@@ -42,7 +42,7 @@ def warn_if_tracked_elsewhere(x: Tensor, state: State) -> None:
 
 
 def with_class_of(x: Tensor, snapshot: Tensor) -> Tensor:
-    """Return the snapshot for a user's op, which may look at the class or the attributes of `x`."""
+    """Return the snapshot with the class and attributes of `x`, since a user's op may look at them."""
     if type(x) is Tensor:
         return snapshot
     own = object.__new__(type(x))

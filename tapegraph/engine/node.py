@@ -19,9 +19,10 @@ CONSTANT, LEAF, RESULT = range(3)
 # Tensors, nodes and writes take their serial numbers from here, so a larger key means a later event.
 new_key = itertools.count(1).__next__
 
-# Two values of a tensor's `_synced` that are later than any write, so that its node never follows one. They
-# mark a view that was made under `no_grad`, and a snapshot or a view of one.
-FROZEN, SNAPSHOT = sys.maxsize - 1, sys.maxsize
+# A view takes a new node when its base's `_synced` is later than its own (`Tensor._is_stale`). These two
+# values of `_synced` are later than any write, so a tensor that has one keeps its node. DETACHED marks a view
+# that was made under `no_grad`, and SNAPSHOT a snapshot or a view of one.
+DETACHED, SNAPSHOT = sys.maxsize - 1, sys.maxsize
 
 
 class Node:
@@ -36,12 +37,12 @@ class Node:
         *("kind", "leaf", "memory", "name", "shape", "within"),
     )
 
-    key: int
+    key: int  # from `new_key`
     shape: Shape
     dtype: DType
     device: str
     memory: int  # the id of the array that owns the allocation in which it lies
-    kind: int
+    kind: int  # CONSTANT, which is false, LEAF or RESULT
     graphs: tuple[int, ...]  # the keys of the graphs that recorded it
     name: str | None
     leaf: weakref.ref[Tensor] | None  # the tensor whose `.grad` it feeds

@@ -11,7 +11,7 @@ from tapegraph.backend.devices import CPU
 from tapegraph.backend.dtypes import INEXACT
 from tapegraph.engine import frozen, guards
 from tapegraph.engine.arguments import FORMS, PLAIN, adopt, shared_device, substitute
-from tapegraph.engine.node import FROZEN, RESULT, SNAPSHOT, new_key, new_node
+from tapegraph.engine.node import DETACHED, RESULT, SNAPSHOT, new_key, new_node
 from tapegraph.engine.record import Backward, Definition, Place, Record, position_of
 from tapegraph.engine.state import State, local, open_graphs
 from tapegraph.engine.storage import noticed
@@ -70,13 +70,17 @@ def as_operator(function: Any, takes: Callable[[Any], bool]) -> Any:
 
 
 def from_definition(definition: Definition, takes: Callable[[Any], bool] | None = None) -> Any:
-    """Return the function that users call."""
+    """Return the wrapper that users call, which checks the arguments, and runs or records the forward.
+
+    `takes` is for an operator; see `as_operator`.
+    """
     forward, is_built_in = definition.forward, definition.is_built_in
 
     # Every op pays for each line here and in `_record`, so the usual case makes no call that it can spare.
     @functools.wraps(forward)
     def call(*args: Any, **kwargs: Any) -> Any:
         try:
+            # Find the tensors.
             if form := FORMS[*map(type, args)]:
                 pick, places, tuples, keep = form
                 for place in tuples:
@@ -87,12 +91,16 @@ def from_definition(definition: Definition, takes: Callable[[Any], bool] | None 
                 return NotImplemented
             else:
                 (args, kwargs, tensors, places), keep = adopt(definition, args, kwargs), None
+
+            # Check that they share a device, and make it current.
             state, device = local.state, tensors[0]._device if tensors else CPU
             if tensors[1:] and (tensors[1]._device is not device or tensors[2:]):
                 shared_device(tensors)
             if device is not CPU and len(devices.gpu_names) != 1 and not devices.is_current(device):
                 with devices.use(device):
                     return call(*args, **kwargs)
+
+            # Let `vmap`, listeners and `compile` see the call, or take it over.
             if state.batch is not None:
                 return state.batch.run(call, tensors, args, kwargs)
             if noticed or state.listeners or len(open_graphs) > len(state.entered):
@@ -101,6 +109,8 @@ def from_definition(definition: Definition, takes: Callable[[Any], bool] | None 
                     other := state.tracer.op_for(definition, tensors, bool(takes))
                 ):
                     return other(*args, **kwargs)
+
+            # Run it. A user's op goes through `_record` even if no graph is open, for its checks.
             if not state.graphs:
                 if is_built_in:
                     return (forward(*args, **kwargs) if kwargs else forward(*args))[0]
@@ -237,13 +247,14 @@ def _recorded(
     if own._base is not None:
         _link(y, own._base, tensors, definition, is_recorded=True)
     if definition.calls_user_code and guards.lies_in_a_leaf(y, tensors):
-        y._synced = FROZEN
+        y._synced = DETACHED
     return y
 
 
 def _unrecorded(
     result: Any, start: int, tensors: Sequence[Tensor], definition: Definition, has_gradient: bool
 ) -> Any:
+    """Finish the results of an op that no graph records: link views to their bases, and pass on names."""
     is_new = type(result) is Tensor and result._key > start and result._node is None
     results = [result] if is_new else guards.as_new_tensors(result, start)
     for y in results:
@@ -262,15 +273,20 @@ def _packed_like(result: Any, results: list[Tensor]) -> Any:
 def _link(
     y: Tensor, base: Tensor, tensors: Sequence[Tensor], definition: Definition, is_recorded: bool
 ) -> None:
-    """Make a result that views an input, or its snapshot, follow that input. Any other stands alone.
+    """If a result views an input, make that input its base, so that writes to either reach both.
 
-    A user's op may return a view whose gradient is not a view's, so its result never follows.
+    The forward saw a snapshot, so `base` is that. A user's op may return a view whose gradient is not a
+    view's, so its result gets no base.
     """
-    y._base, is_paused, y._synced = None, y._synced == FROZEN and not is_recorded, y._key
+    is_paused = y._synced == DETACHED and not is_recorded
+    y._base, y._synced = None, y._key
     for x in tensors if definition.is_built_in else ():
         if x._base is base or x._key == base._key:
             y._base = x if x._base is None else x._base
-            y._synced = x._synced if x._synced >= FROZEN else FROZEN if is_paused else y._key
+            if x._synced >= DETACHED:
+                y._synced = x._synced
+            elif is_paused:
+                y._synced = DETACHED
             return
 
 

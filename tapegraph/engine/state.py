@@ -52,7 +52,7 @@ class Listener:
 
 
 class Tracer:
-    """The hook by which a feature runs ops on arrays of its own, which put their work off."""
+    """The hook by which `compile` runs ops on lazy arrays. transforms/tracer.py implements it."""
 
     def op_for(self, definition: Definition, tensors: Sequence[Tensor], is_operator: bool) -> Any:
         """Return what to call in place of an op, or None."""
@@ -104,7 +104,10 @@ class Tracer:
 
 
 class Batch:
-    """The hook by which one tensor stands for each member of a batch. Graphs never record such a tensor."""
+    """The hook by which `vmap` makes one tensor stand for each *member* of a batch.
+
+    Graphs never record such a tensor. transforms/batching.py implements it.
+    """
 
     def run(self, op: Any, tensors: Sequence[Tensor], args: Any, kwargs: dict[str, Any]) -> Any:
         """Return what an op gives for each member."""
@@ -122,7 +125,7 @@ class Batch:
         """Return other random numbers for each member. `draw` takes the lengths of the leading axes."""
         raise NotImplementedError
 
-    def behind(self, x: Tensor) -> Tensor:
+    def whole_of(self, x: Tensor) -> Tensor:
         """Return the plain tensor that holds all the members of `x`, which may be `x` itself."""
         raise NotImplementedError
 
@@ -164,12 +167,12 @@ open_graphs: set[int] = set()
 
 
 def known_values(x: Tensor) -> Array:
-    """Return what the thread's tracer knows of `x`, if it has one."""
+    """Return a host copy of `x` if a step is being compiled and `x` is the same in each call, else None."""
     return None if (tracer := local.state.tracer) is None else tracer.known_values(x)
 
 
-def refused(error: Exception) -> Exception:
-    """Return an error for a gradient that would be dropped. It is noted, as the user may catch it."""
+def noted_refusal(error: Exception) -> Exception:
+    """Return the error for a dropped gradient, after noting it for `differentiable` in case it is caught."""
     if (rebinding := local.state.rebinding) is not None:
         rebinding.refusals.append(str(error))
     return error
@@ -180,9 +183,9 @@ def library_on(device: str) -> Any:
     return xp_on(device) if (tracer := local.state.tracer) is None else tracer.library(device)
 
 
-def behind(x: Tensor) -> Tensor:
+def whole_of(x: Tensor) -> Tensor:
     """Return the plain tensor that holds all the members of a batched one, and any other as it is."""
-    return x if (batch := local.state.batch) is None else batch.behind(x)
+    return x if (batch := local.state.batch) is None else batch.whole_of(x)
 
 
 def is_tracked(x: Tensor) -> bool:
@@ -191,7 +194,7 @@ def is_tracked(x: Tensor) -> bool:
     if not graphs:
         return False
     if state.batch is not None:
-        x = state.batch.behind(x)
+        x = state.batch.whole_of(x)
     node = x._base._node if x._base is not None and x._is_stale() else x._node
     return (
         node is not None and bool(node.kind or node.graphs) and any(graph._tracks(node) for graph in graphs)

@@ -77,7 +77,10 @@ def before_write(arrays: Iterable[Array], preserves: bool = False) -> None:
 
 
 def after_write(storages: Sequence[Storage], only: Node | None = None) -> None:
-    """Finish a write. A record that still keeps some of that memory, or `only` that node, will raise."""
+    """Finish a write. From now on, the backward of a record that still keeps that memory raises.
+
+    With `only`, that holds just for the records that keep this node.
+    """
     key = new_key()
     for storage in storages if only is None else ():
         storage.version = key
@@ -171,6 +174,7 @@ def _indexes() -> list[ReaderIndex]:
 
 
 def _preserve(owner: Array) -> None:
+    """Give the closures that keep some of this memory their own copies, before it is written."""
     indexes = _indexes()
     found = [each for index in indexes for each in index.find(owner)]
     if not found:
@@ -197,7 +201,10 @@ def _preserve(owner: Array) -> None:
 
 
 class _OldValues:
-    """What is no snapshot cannot move, so its old values are put back for as long as its closure runs."""
+    """The old values of an array that a closure holds directly, and that so cannot move to a copy.
+
+    They are swapped back into its memory for as long as the closure runs.
+    """
 
     def __init__(self, array: Array) -> None:
         self._array, self._version = array, version_of(array)

@@ -13,7 +13,7 @@ from tapegraph.backend import devices, dtypes
 from tapegraph.backend.devices import CPU, Array, Shape, owner_of
 from tapegraph.backend.dtypes import DType
 from tapegraph.engine import hooks, storage
-from tapegraph.engine.node import CONSTANT, FROZEN, LEAF, RESULT, Node, new_key, new_node
+from tapegraph.engine.node import CONSTANT, DETACHED, LEAF, RESULT, Node, new_key, new_node
 from tapegraph.engine.state import is_tracked, local
 from tapegraph.methods.arrays import ArrayMethods
 from tapegraph.methods.conversions import Conversions
@@ -195,10 +195,10 @@ class Tensor(PyTorchMethods, ArrayMethods, WriteMethods, Conversions, HookMethod
         y = Tensor(array)
         if owner_of(array) is owner_of(self._array):
             y._base, state = self if self._base is None else self._base, local.state
-            if self._synced >= FROZEN:
+            if self._synced >= DETACHED:
                 y._synced = self._synced
             elif state.is_paused and any(graph._tracks(self._root._own_node()) for graph in state.entered):
-                y._synced = FROZEN
+                y._synced = DETACHED
         return y
 
     def _alias(self, synced: int) -> Tensor:

@@ -15,7 +15,7 @@ import tapegraph as tg
 from tapegraph.backend import devices, dlpack, dtypes
 from tapegraph.backend.devices import CPU, Array
 from tapegraph.backend.elementwise import cast
-from tapegraph.engine.state import is_tracked, known_values, local, refused
+from tapegraph.engine.state import is_tracked, known_values, local, noted_refusal
 
 if TYPE_CHECKING:
     from tapegraph.engine.tensor import Operand, Tensor
@@ -164,7 +164,9 @@ class Conversions:
         if is_tracked(self):
             if (rebinding := local.state.rebinding) is not None:
                 remedy = rebinding.advice(None if "tg.differentiable" in remedy else remedy)
-            raise refused(RuntimeError(f"{conversion} would drop the gradient of a tracked tensor. {remedy}"))
+            raise noted_refusal(
+                RuntimeError(f"{conversion} would drop the gradient of a tracked tensor. {remedy}")
+            )
         tg.engine.guards.warn_if_tracked_elsewhere(self, local.state)
 
     def _conform(self: Tensor, values: Operand, converts: bool = True) -> Array:

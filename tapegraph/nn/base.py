@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 from tapegraph.backend.dtypes import DTypeLike
-from tapegraph.engine.state import behind, local
+from tapegraph.engine.state import local, whole_of
 from tapegraph.engine.tensor import Operand, Tensor
 from tapegraph.nn import init
 from tapegraph.nn.module import Module, Parameter
@@ -56,7 +56,7 @@ class WithInplace(Layer):
 
     def _replacing(self, x: Operand, y: Tensor) -> Tensor:
         if self.inplace and isinstance(x, Tensor) and not local.state.in_backward:
-            aliases.note_left_behind(behind(x), behind(y), _NOT_IN_PLACE)
+            aliases.note_left_behind(whole_of(x), whole_of(y), _NOT_IN_PLACE)
         return y
 
 

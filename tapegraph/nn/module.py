@@ -288,7 +288,7 @@ class Module(Rewindable):
         return self._named(Module._own_buffers, prefix, recurse)
 
     def _named(self, own: Callable[[Module], Any], prefix: str, recurse: bool) -> Iterator[tuple[str, Any]]:
-        prefix += "." * bool(prefix)
+        prefix += "." if prefix else ""
         modules = self._checked_walk(prefix) if recurse else [(prefix, self)]
         return _once((path + name, x) for path, module in modules for name, x in own(module))
 

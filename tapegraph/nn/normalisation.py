@@ -161,7 +161,7 @@ class _BatchNorm(_ByChannel):
         x = self._input(x)
         if x._array.ndim != self._ndim + 2 and (self._ndim, x.ndim) != (1, 2):
             form = Form(type(self).__name__, self._ndim)
-            shapes = f"(N, C, {form.axes})" + " or (N, C)" * (self._ndim == 1)
+            shapes = f"(N, C, {form.axes})" + (" or (N, C)" if self._ndim == 1 else "")
             raise ValueError(f"{form.name}: expected an input {shapes}, got {x.shape}")
         return self._normalise(True, x)
 

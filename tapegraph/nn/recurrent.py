@@ -68,7 +68,9 @@ class _Recurrent(Layer):
         x = as_tensor(x, weight.device)
         checks.require_weights(x, weight, None)
         if x.ndim - 1 not in map(len, leading) or x.shape[-1] != self.input_size:
-            shapes = (f"({', '.join([*axes, str(self.input_size)])}{',' * (not axes)})" for axes in leading)
+            shapes = (
+                f"({', '.join([*axes, str(self.input_size)])}{'' if axes else ','})" for axes in leading
+            )
             raise ValueError(f"expected an input {' or '.join(shapes)}, got {x.shape}")
         return x
 

@@ -61,7 +61,7 @@ class _Block(Layer):
         self.activation = activation if callable(activation) else _ACTIVATIONS[activation]
 
     def extra_repr(self) -> str:
-        return "norm_first=True" * bool(self.norm_first)
+        return "norm_first=True" if self.norm_first else ""
 
     def _residuals(self, x: Operand, *attentions: _Function) -> Tensor:
         y = as_tensor(x, self.linear1.weight.device)

@@ -15,7 +15,7 @@ import numpy as np
 from tapegraph.backend import devices, dtypes
 from tapegraph.backend.devices import CPU, Array, owner_of
 from tapegraph.engine.create import as_tensor, device_among, tensor
-from tapegraph.engine.state import is_tracked, local, refused
+from tapegraph.engine.state import is_tracked, local, noted_refusal
 from tapegraph.engine.tensor import Tensor
 from tapegraph.ops.arrays.indexing import zero_d_arrays
 from tapegraph.ops.arrays.joining import stack
@@ -135,7 +135,7 @@ def noted_raw(result: Any, given: Any) -> Any:
 def require_untracked(name: str, tensors: list[Tensor], cure: str) -> None:
     if any(map(is_tracked, tensors)):
         fault = f"{name} is not differentiated, and would drop the gradient of a tracked tensor"
-        raise refused(TypeError(f"{fault}. {cure}. It was called {source.here(())}"))
+        raise noted_refusal(TypeError(f"{fault}. {cure}. It was called {source.here(())}"))
 
 
 def on_values(function: Function, name: str, args: Any, kwargs: dict[str, Any], cure: str) -> Any:

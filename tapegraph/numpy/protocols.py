@@ -17,7 +17,7 @@ import numpy as np
 
 from tapegraph.backend import devices
 from tapegraph.engine.create import tensor
-from tapegraph.engine.state import behind, is_tracked, local, refused
+from tapegraph.engine.state import is_tracked, local, noted_refusal, whole_of
 from tapegraph.engine.tensor import Tensor
 from tapegraph.numpy import keywords, table, tracked_only, writing
 from tapegraph.numpy.namespace import GIVE_IT_A_GRADIENT, on_values
@@ -209,7 +209,7 @@ def _honoured(ours: Callable[..., Any], given: dict[str, Any], defaults: dict[st
 def _any_tracked(args: Any, kwargs: dict[str, Any]) -> bool:
     """A batched tensor counts too, since NumPy cannot have its values either."""
     return any(
-        isinstance(x, Tensor) and (is_tracked(x) or behind(x) is not x) for x in leaves_of((args, kwargs))
+        isinstance(x, Tensor) and (is_tracked(x) or whole_of(x) is not x) for x in leaves_of((args, kwargs))
     )
 
 
@@ -221,7 +221,7 @@ def _with_keyword(name: str, function: Any, args: list[Any], options: dict[str, 
         cure = _FOR_OUT if keyword == "out" else "Leave it out, or pass x.detach() for the values alone"
         if (rebinding := local.state.rebinding) is not None:
             cure = rebinding.advice(rebinding.FOR_A_WRITE if keyword == "out" else cure)
-        raise refused(TypeError(f"{name}: `{keyword}` is not honoured for a tracked tensor. {cure}"))
+        raise noted_refusal(TypeError(f"{name}: `{keyword}` is not honoured for a tracked tensor. {cure}"))
     return result
 
 

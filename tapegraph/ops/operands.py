@@ -1,4 +1,13 @@
-"""Operands as tensors or arrays, promoted to the one device and dtype in which their op runs."""
+"""Operands as tensors or arrays, promoted to the one device and dtype in which their op runs.
+
+Most ops need only `tensors` or `apply`. The other conversions differ in what a number or a list becomes:
+
+    tensors(a, b, ...)         the dtype that all the operands promote to
+    each_as_tensor(a, b, ...)  the same, but a real one stays real beside a complex tensor
+    beside(x, operand)         the precision of the tensor `x`, real or complex as it was
+    like(x, operand)           as `tensors` gives it, but None stays None, and complex needs a complex `x`
+    first_of(x, others...)     `beside` the first tensor among the others
+"""
 
 import functools
 import types
@@ -28,7 +37,7 @@ NUMPY_SCALARS: dict[type, type] = {
 _GROWING = {"exp", "exp2", "expm1", "sinh", "cosh", "power", "square"}
 
 
-def roomy(dtype: DType) -> DType:
+def overflow_safe(dtype: DType) -> DType:
     """Return the dtype for a result that can grow large: under autocast, float32 in place of float16."""
     return float32 if dtype == dtypes.float16 and local.state.precision == "float16" else dtype
 
@@ -67,10 +76,13 @@ def promote(operands: Sequence[Operand]) -> tuple[str, DType, list[Any]]:
 
 
 def _without_weak(given: list[symbols.Symbol]) -> list[DType]:
-    """In a fused function a number is a weak symbol. It counts only if none is of its kind or above."""
+    """Return the dtypes that decide a promotion in a fused function.
+
+    There a Python number is a *weak* symbol. As in NumPy, it counts only if no array is of its kind or above.
+    """
     kinds = {"f" if x.dtype in INEXACT else "i" for x in given if not x.is_weak and x.dtype != dtypes.bool_}
     strong = [x.dtype for x in given if not (x.is_weak and kinds & {"f", x.dtype.kind})]
-    return strong + [dtypes.complex64] * any(x.dtype.kind == "c" for x in given)
+    return [*strong, dtypes.complex64] if any(x.dtype.kind == "c" for x in given) else strong
 
 
 def as_arrays(operands: Sequence[Operand]) -> list[devices.Array]:
@@ -114,7 +126,9 @@ def apply(
         device, dtype, values = promote(operands)
         if integers_as and not any(isinstance(each, Tensor) and each.dtype in INEXACT for each in operands):
             dtype = integers_as(dtype)
-        return Tensor(pointwise.evaluate(name, device, roomy(dtype) if name in _GROWING else dtype, values))
+        return Tensor(
+            pointwise.evaluate(name, device, overflow_safe(dtype) if name in _GROWING else dtype, values)
+        )
     except ValueError:
         broadcast_shape([a, b])
         raise
@@ -159,7 +173,7 @@ def wide(x: Tensor) -> Tensor:
 
 
 def narrow(y: Tensor, dtype: DType) -> Tensor:
-    """Back from `wide`, with no record if nothing changes."""
+    """`y` in `dtype`, which undoes `wide`. No op is recorded if it has that dtype already."""
     if y.dtype == dtype:
         return y
     dtypes.require_same_field(y.dtype, dtype)
@@ -177,8 +191,8 @@ def inexact_dtype(dtype: DType) -> DType:
 
 
 def rounded_as(y: Tensor, x: Tensor) -> Tensor:
-    """A real result of `inexact(x)`, back in 16 bits if `x` was and the result is not to be `roomy`."""
-    return y.astype(x.dtype) if roomy(x.dtype) in dtypes.HALVES and y.dtype == float32 else y
+    """A real result of `inexact(x)`, back in 16 bits if `x` was, unless `overflow_safe` forbids that."""
+    return y.astype(x.dtype) if overflow_safe(x.dtype) in dtypes.HALVES and y.dtype == float32 else y
 
 
 def like(x: Tensor, operand: Operand | None) -> Any:

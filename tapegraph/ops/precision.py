@@ -76,7 +76,7 @@ def gradient_dtype(x: Tensor) -> DType:
 
 
 def autocasts(function: Callable[P, R]) -> Callable[P, R]:
-    """Its operands are `lowered`. Its closure then keeps the smaller copies."""
+    """Decorate an op so that its operands are `lowered` first. Its closure then keeps the 16-bit copies."""
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> R:
@@ -91,7 +91,7 @@ def autocasts(function: Callable[P, R]) -> Callable[P, R]:
 
 
 def at_most_tf32() -> contextlib.AbstractContextManager[None]:
-    """For an op that works in float32 inside, and should have tensor cores but no more rounding."""
+    """Return a context in which autocast allows TF32 only, for an op that must work in float32 inside."""
     return setting("precision", TF32) if local.state.precision in LOWER else contextlib.nullcontext()
 
 

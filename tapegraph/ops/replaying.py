@@ -1,4 +1,7 @@
-"""How work outside the usual ops gets into the script by which a CPU replays a compiled step."""
+"""Lets a CPU replay the work of a compiled step that is not an ordinary op, such as a random draw.
+
+A CPU has no CUDA graphs, so `compile` lists a step's work in a *script*; see compiler/cpu/script.py.
+"""
 
 from collections.abc import Callable
 from typing import Any

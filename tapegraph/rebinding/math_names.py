@@ -7,7 +7,7 @@ import operator
 from typing import Any
 
 from tapegraph.backend.devices import CPU
-from tapegraph.engine.state import behind, is_tracked, local
+from tapegraph.engine.state import is_tracked, local, whole_of
 from tapegraph.engine.tensor import Tensor
 from tapegraph.numpy import names
 from tapegraph.numpy.namespace import Function, as_arrays, tensors_in
@@ -71,7 +71,7 @@ def find(name: str, real: Any, library: str) -> Any:
             return real(*args, **kwargs)
         # Where the values are at hand, Python's function sees them too, and raises outside its domain.
         if ours is None or (
-            local.state.tracer is None and all(x._device == CPU and behind(x) is x for x in given)
+            local.state.tracer is None and all(x._device == CPU and whole_of(x) is x for x in given)
         ):
             number = real(*map_leaves(_number, args), **kwargs)
             if ours is None or not any(map(is_tracked, given)):

@@ -24,7 +24,7 @@ from tapegraph.backend.common import address
 from tapegraph.backend.devices import Array, Shape, owner_of
 from tapegraph.backend.regions import Layout, Region
 from tapegraph.engine import state
-from tapegraph.engine.node import FROZEN, Node, new_key
+from tapegraph.engine.node import DETACHED, Node, new_key
 from tapegraph.engine.state import local, recording_on, setting
 from tapegraph.engine.tensor import Tensor
 from tapegraph.ops.arrays import aliases, parts, writes
@@ -104,7 +104,7 @@ def is_batched(x: Any) -> bool:
     return isinstance(x, Tensor) and type(x._array) is Members
 
 
-def behind(x: Tensor) -> Tensor:
+def whole_of(x: Tensor) -> Tensor:
     """Return the plain tensor that holds all the members of `x`, which may be `x` itself."""
     while type(x._array) is Members:
         x = _whole(x)
@@ -175,7 +175,7 @@ class Level(state.Batch):
 
         Otherwise a later `ravel` would copy where in a loop it gives a view, and a write would be lost.
         """
-        if not whole.is_contiguous() and behind(whole)._root is not behind(x)._root:
+        if not whole.is_contiguous() and whole_of(whole)._root is not whole_of(x)._root:
             first, *steps = map(abs, Layout.of(whole._array).strides)
             if 0 < first < max(steps, default=0):
                 order = sorted(range(1, whole.ndim), key=lambda axis: -steps[axis - 1])
@@ -203,8 +203,8 @@ class Level(state.Batch):
         """Undo `lowered`."""
         return self.wrap(plain if self.outer is None else self.outer.raised(plain))
 
-    def behind(self, x: Tensor) -> Tensor:
-        return behind(x)
+    def whole_of(self, x: Tensor) -> Tensor:
+        return whole_of(x)
 
     def drawn(self, draw: Callable[[Shape], Tensor]) -> Tensor:
         return self.raised(draw(tuple([level.size for level in self.levels])))
@@ -248,7 +248,7 @@ class Level(state.Batch):
 
     def write(self, x: Tensor, index: Any, values: Tensor, adds: bool) -> None:
         items = index if isinstance(index, tuple) else (index,)
-        aliases.note_stored(behind(x), behind(values))
+        aliases.note_stored(whole_of(x), whole_of(values))
         if len(items) == 1 and is_batched(mask := items[0]) and _is_mask(mask):
             # As in `x[x < 0] = 0`, the values do not depend on how many elements there are.
             rest = x.ndim - mask.ndim
@@ -279,7 +279,7 @@ class Level(state.Batch):
     def writable(self, x: Tensor) -> Tensor:
         """Return the whole of `x`, in which each member has memory of its own."""
         root = x._root
-        if not self.owns(root) or _is_repeated(behind(root)._array):
+        if not self.owns(root) or _is_repeated(whole_of(root)._array):
             self.note_view(x, root)
             self._promote(root)
         return _whole(x)
@@ -291,18 +291,18 @@ class Level(state.Batch):
                 "cannot take values that differ between them. Write into its copy(), or map over it"
             )
         views = [(x, Region.of(x._array, root._array)) for x in self._views.values() if x._root is root]
-        current, owner = local.state, owner_of(behind(root)._array)
+        current, owner = local.state, owner_of(whole_of(root)._array)
         # The tensors keep their gradients, even if the write is under `no_grad`.
         is_paused = not {graph._key for graph in current.graphs} >= {graph._key for graph in current.entered}
         with self.outside(), recording_on(current.entered if is_paused else current.graphs):
             whole = parts.arrange(self.whole(root), Layout.of(root._array).batched(self.size))
         self._change(root, whole, None)
         if views:  # like those of any written tensor, they take their nodes when they are next read
-            aliases.note_write(behind(whole))
+            aliases.note_write(whole_of(whole))
         with self.outside(), setting("graphs", ()):
             for x, region in views:
                 view = parts.view(whole, region.batched(self.size))
-                behind(view)._synced = FROZEN if behind(x)._synced == FROZEN else 0
+                whole_of(view)._synced = DETACHED if whole_of(x)._synced == DETACHED else 0
                 self._change(x, view, root)
         self._left[id(owner)] = owner
 
@@ -331,7 +331,7 @@ class Level(state.Batch):
 
     def note_view(self, y: Tensor, x: Tensor) -> None:
         """Note a result of an op on `x`, if it is a view of that."""
-        if (plain := behind(y))._base is not None and plain._root is behind(x)._root and y is not x._root:
+        if (plain := whole_of(y))._base is not None and plain._root is whole_of(x)._root and y is not x._root:
             if type(y._array) is Members:
                 y._base = x._root
             self._views[y._key] = y
@@ -339,7 +339,7 @@ class Level(state.Batch):
     def require_current(self, tensors: Sequence[Tensor]) -> None:
         """Refuse a tensor that promotion could not find, and whose memory it has left."""
         for x in tensors if self._left else ():
-            if id(owner_of(behind(x)._array)) in self._left:
+            if id(owner_of(whole_of(x)._array)) in self._left:
                 raise RuntimeError(
                     f"vmap: this tensor of shape {x.shape} shares memory with one that has been given "
                     "batched values, but is no view of it. Detach after the write, or write into a copy"

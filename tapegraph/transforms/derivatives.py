@@ -69,7 +69,7 @@ def _of_scalar(trace: Trace, argnums: Positions) -> Any:
         cure = "pass has_aux=True for (value, aux)" if isinstance(y, tuple) else "sum it"
         raise TypeError(f"grad: expected the function to return a scalar, got {got}; {cure}, or use vjp")
     if y.dtype not in dtypes.FLOATS:
-        cure = "; take its abs or its real part" * (y.dtype.kind == "c")
+        cure = "; take its abs or its real part" if y.dtype.kind == "c" else ""
         raise TypeError(f"grad: expected the function to return a float, got {y.dtype}{cure}")
     gradients = trace.pull([(y, None)], retain=False)
     return gradients if isinstance(argnums, Sequence) else gradients[0]

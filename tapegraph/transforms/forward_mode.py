@@ -41,7 +41,7 @@ from tapegraph.ops.matrices import linalg
 from tapegraph.ops.stats import reductions
 from tapegraph.transforms import tracing
 from tapegraph.transforms.batch_rules import Batch, key_of
-from tapegraph.transforms.batching import behind
+from tapegraph.transforms.batching import whole_of
 from tapegraph.transforms.tracing import IdleGraph, Pairs, Seeds, Trace, private_graph, pulled
 from tapegraph.utils.errors import BAD_INPUT
 from tapegraph.utils.trees import leaves_of, map_leaves
@@ -318,7 +318,7 @@ class Carried(Trace):
             if np.shape(tangent) != x.shape:
                 raise ValueError(f"jvp: expected a tangent of shape {x.shape}, got {np.shape(tangent)}")
             own = seed_for(x, tangent, "jvp").copy()  # the function may write into the caller's
-            graph.tangents.known[behind(x)._node] = own if self._batch is None else self._batch.lowered(own)
+            graph.tangents.known[whole_of(x)._node] = own if self._batch is None else self._batch.lowered(own)
         return graph  # type: ignore[no-any-return]
 
     def tangents(self) -> Any:
@@ -361,12 +361,12 @@ class Taped(Trace):
         last: dict[Node, Record | None] = {
             node: record for record in self.graph.tape for node in (*record._inputs, *record._outputs)
         }
-        return last | {behind(y)._own_node(): None for y in leaves_of(self.output)}
+        return last | {whole_of(y)._own_node(): None for y in leaves_of(self.output)}
 
     @functools.cached_property
     def peak_bytes(self) -> int:
         """The most that the tangents or the gradients of one pass take at a time, without temporaries."""
-        live = {x._own_node(): x.nbytes for x in map(behind, leaves_of([self.inputs, self.output]))}
+        live = {x._own_node(): x.nbytes for x in map(whole_of, leaves_of([self.inputs, self.output]))}
         peak = total = sum(live.values())
         for record in self.graph.tape:
             for node in record._outputs:

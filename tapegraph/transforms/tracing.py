@@ -26,7 +26,7 @@ from tapegraph.ops.arrays.joining import stack
 from tapegraph.ops.arrays.layout import moveaxis
 from tapegraph.transforms import batching, own_copies
 from tapegraph.transforms.batch_rules import Batch
-from tapegraph.transforms.batching import behind
+from tapegraph.transforms.batching import whole_of
 from tapegraph.utils.errors import BAD_INPUT
 from tapegraph.utils.trees import leaves_of, map_leaves
 
@@ -96,7 +96,7 @@ class Call:
             with self.graph:
                 output = f(*given, **kwargs)
                 if storage.noticed:  # views among the results must follow the last writes
-                    results = [behind(y) for y in leaves_of(output) if isinstance(y, Tensor)]
+                    results = [whole_of(y) for y in leaves_of(output) if isinstance(y, Tensor)]
                     guards.before_reading(results, state)
         finally:
             state.is_numpy_code, state.array_device = outside
@@ -149,7 +149,7 @@ class Trace(Call):
         return x
 
     def _snapshot(self, x: Tensor) -> Tensor:
-        return x._alias(SNAPSHOT) if self._batch is None else self._batch.raised(behind(x)._alias(SNAPSHOT))
+        return x._alias(SNAPSHOT) if self._batch is None else self._batch.raised(whole_of(x)._alias(SNAPSHOT))
 
     def value(self) -> Any:
         return map_leaves(_identity, self.output)

@@ -1,4 +1,4 @@
-"""Strings that tell a picture a little more than their text."""
+"""Subclasses of `str` for the names of scopes and constants, with the extra facts that pictures need."""
 
 import functools
 from collections.abc import Iterable
@@ -67,6 +67,7 @@ def origin_of(names: Iterable[str | None]) -> Origin | None:
 
 @functools.lru_cache(_CACHED)
 def _derived(sources: tuple[str, ...], is_held: bool) -> Origin:
-    origin = Origin(f"from {', '.join(sources[:_MAX_SOURCES])}" + ", ..." * (len(sources) > _MAX_SOURCES))
+    shown = sources if len(sources) <= _MAX_SOURCES else (*sources[:_MAX_SOURCES], "...")
+    origin = Origin(f"from {', '.join(shown)}")
     origin.sources, origin.is_held = sources, is_held
     return origin

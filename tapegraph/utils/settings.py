@@ -69,7 +69,7 @@ def as_text(settings: dict[str, Any]) -> list[str]:
 
 def _text(value: Any) -> str:
     if type(value) is tuple:
-        return f"({', '.join(map(_text, value))}{',' * (len(value) == 1)})"
+        return f"({', '.join(map(_text, value))}{',' if len(value) == 1 else ''})"
     if isinstance(value, slice):
         ends = (value.start, value.stop) if value.step is None else (value.start, value.stop, value.step)
         return ":".join("" if n is None else str(n) for n in ends)

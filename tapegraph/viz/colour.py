@@ -54,7 +54,7 @@ def paint(flow: Flow, nodes: list[Node], color: str) -> list[tuple[str | None, s
             share = np.interp(scale(max(*each, low)), scale(stops), np.linspace(0, 1, len(stops)))
             is_finite = all(map(math.isfinite, each))
             node.fill = _fill(share if is_finite else 1)
-            node.figures = ["gradient " * is_log + _range(each, words)]
+            node.figures = [("gradient " if is_log else "") + _range(each, words)]
         if is_log and node.role is LAYER:
             node.figures = [*node.figures[: bool(each)], *_of_weights(flow, node, words)]
     swatches = [(_fill(i / (_SWATCHES - 1)), words(stop)) for i, stop in enumerate(stops)]

@@ -59,7 +59,7 @@ def _add_nodes(dot: Any, picture: Picture, nodes: list[Node], depth: int) -> Non
         shape = _SHAPES[node.role]
         style = {
             "shape": shape,
-            "style": "filled" + ",rounded" * (node.role in (OP, BACKWARD)),
+            "style": "filled,rounded" if node.role in (OP, BACKWARD) else "filled",
             "fillcolor": node.fill,
         }
         style |= {"margin": "0.02"} if shape == "ellipse" else {}

@@ -100,7 +100,7 @@ def _lines(origins: Iterable[Origin], most: int | None = _MAX_LINES) -> list[str
         ops.setdefault((origin.is_backward, origin.filename, origin.lineno), {})[origin.op] = None
     lines = [
         text.printable(
-            f"{os.path.basename(place(filename, lineno))}{', backward' * is_backward}: "
+            f"{os.path.basename(place(filename, lineno))}{', backward' if is_backward else ''}: "
             + ", ".join(abridged(list(names), _MAX_OPS))
         )
         for (is_backward, filename, lineno), names in sorted(ops.items(), key=lambda item: item[0])

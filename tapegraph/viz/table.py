@@ -42,11 +42,11 @@ def summary(graph: Graph, by: str, depth: int | None, collapse: str | Iterable[s
         rows = _by_op(tape)
     seconds = _seconds(tape)
     cells = [[by, "result", "ops", "parameters", "kept", *["forward", "backward", "share"] * has_times]]
-    cells[0].append("line" * (by == "scope"))
+    cells[0].append("line" if by == "scope" else "")
     for title, records, results, line in [*rows, ("total", tape, [], "")]:
         held, count = totals.kept(records), totals.parameters(records, parameters)
         row = [title, ", ".join(text.results(results) if results else []), f"{len(records):,}"]
-        row += [f"{count:,}" * bool(count), "-" if held is None else text.size(held)]
+        row += [f"{count:,}" if count else "", "-" if held is None else text.size(held)]
         if has_times:
             times = totals.forward(records), totals.backward(records)
             row += ["" if each is None else text.duration(each) for each in times]

@@ -25,7 +25,7 @@ def printable(text: object) -> str:
         shown = "".join(
             c if c.isprintable() or c in kept else c.encode("unicode_escape").decode() for c in shown
         )
-    return shown + "..." * (len(whole) > _MAX_LENGTH)
+    return f"{shown}..." if len(whole) > _MAX_LENGTH else shown
 
 
 def varying(values: Iterable[object]) -> str:
@@ -93,7 +93,7 @@ def _extremes(records: list[Record]) -> list[Record]:
 
 
 def count_of(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def size(count: float) -> str:

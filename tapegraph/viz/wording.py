@@ -108,7 +108,8 @@ def _contents(flow: Flow, node: Node, part: Part) -> list[str]:
     is_one = len(node.records) == len(part.spans)
     ops = text.printable(node.records[0].op) if is_one else text.count_of(len(node.records), "op")
     size = f"{ops}, {text.count_of(held, 'parameter')}" if held else ops
-    size += " in all" * (len(part.spans) > 1 and bool(held or not is_one))
+    if len(part.spans) > 1 and (held or not is_one):
+        size += " in all"
     while len(part.children) == 1 and part.children[0].kind is SCOPE:
         part = part.children[0]
     if is_one or not part.children:
@@ -124,8 +125,8 @@ def _members(flow: Flow, part: Part) -> list[str]:
     )
     if period < len(names) == len(part.children):
         return [_times(str(len(names) // period), names[:period])]
-    telling = [name for name in names if name not in _REARRANGING]
-    runs = [(name, len(list(run))) for name, run in itertools.groupby(telling or names)]
+    notable = [name for name in names if name not in _REARRANGING]
+    runs = [(name, len(list(run))) for name, run in itertools.groupby(notable or names)]
     shown = [name if count == 1 else _times(str(count), [name]) for name, count in runs]
     return shown[:_MAX_MEMBERS] + ["…"] * (len(shown) > _MAX_MEMBERS or len(names) < len(part.children))
 
@@ -151,7 +152,9 @@ def _chain(flow: Flow, chain: Part) -> list[str]:
     for part in chain.children:
         results = flow.outline.results(part)
         shape = ", ".join(text.results(results))
-        lines.append(text.named(flow.outline.title(part), results) + f" → {shape}" * (shape != before))
+        lines.append(
+            text.named(flow.outline.title(part), results) + ("" if shape == before else f" → {shape}")
+        )
         before = shape
     held = totals.parameters(chain.records(flow.outline.tape), flow.parameters)
     return lines + [text.count_of(held, "parameter")] * bool(held)

@@ -27,7 +27,7 @@ _ERF_NEAR, _ERF_FAR = 1.0, 4.0  # beyond the second, float32's erf is 1
 def from_library(name: str, *given: Lanes) -> Lanes:
     """Call the C library's function for each lane."""
     x, *_ = operands = alike(*given)
-    name += "f" * (x.dtype == float32)
+    name += "f" if x.dtype == float32 else ""
     if x.width == 1:
         return x.code.call(name, operands, x.dtype)
     y = Lanes(x.code, "poison", x.dtype, x.width)

@@ -79,7 +79,7 @@ def scores_shape(query: Any, key: Any, value: Any, mask: Any, enable_gqa: bool) 
     try:
         batch = batches[0] if len(set(batches)) == 1 else np.broadcast_shapes(*batches)
     except ValueError:
-        cure = "; for fewer heads of key and value, pass enable_gqa=True" * (not enable_gqa)
+        cure = "" if enable_gqa else "; for fewer heads of key and value, pass enable_gqa=True"
         raise ValueError(f"expected leading axes that broadcast, {got}{cure}") from None
     shape = *batch, *query.shape[-inner:-1], key.shape[-2]
     if mask is not None:

@@ -26,14 +26,14 @@ _AUGMENTED = (
 
 
 class _Written(NamedTuple):
-    """A write was recorded on a base, which now has this node. It is filed under the base's key."""
+    """The notice of a recorded write on a base, which now has this node. Its key is the base's."""
 
     footprint: Footprint
     node: Node
 
 
 class _LeftBehind(NamedTuple):
-    """`x += v` or the like made a new tensor, and left this memory as it was. It is filed under that key."""
+    """The notice that `x += v` made a new tensor, and left this memory alone. Its key is the new one's."""
 
     footprint: Footprint
     key: int

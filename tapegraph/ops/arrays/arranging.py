@@ -124,11 +124,8 @@ def repeat(x: Operand, repeats: Any, axis: int | None = None) -> Tensor:
     counts = np.asarray(_on_host(repeats))
     if counts.size != 1:
         return x[along(axis, np.arange(x.shape[axis]).repeat(counts))]
-    count, (*before, n), after = (
-        checks.count(counts.item(), "repeats", 0),
-        x.shape[: axis + 1],
-        x.shape[axis + 1 :],
-    )
+    count = checks.count(counts.item(), "repeats", 0)
+    before, n, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
     copies = broadcast_to(expand_dims(x, axis + 1), (*before, n, count, *after)).copy()
     return copies.reshape(*before, n * count, *after)
 
@@ -146,13 +143,9 @@ def take(x: Operand, indices: Operand, axis: int | None = None, *, mode: str = "
 
 
 def _on_host(index: Any) -> Any:
-    return (
-        np.asarray(index)
-        if isinstance(index, Tensor)
-        else devices.to_host(index)
-        if devices.is_array(index)
-        else index
-    )
+    if isinstance(index, Tensor):
+        return np.asarray(index)
+    return devices.to_host(index) if devices.is_array(index) else index
 
 
 @named

@@ -12,7 +12,7 @@ from tapegraph.engine import frozen, gradients, guards
 from tapegraph.engine.create import as_tensor, device_among
 from tapegraph.engine.node import Node
 from tapegraph.engine.op import Result, declares, op
-from tapegraph.engine.state import behind, local, no_grad
+from tapegraph.engine.state import local, no_grad, whole_of
 from tapegraph.engine.tensor import Operand, Tensor
 from tapegraph.kernels.indexing import bounds
 from tapegraph.kernels.indexing import embedding as kernels
@@ -28,7 +28,7 @@ from tapegraph.utils.errors import named
 
 
 def integer_indices(value: Operand, device: str, length: int | None = None) -> Tensor:
-    """Integers. Given a `length`, they are from 0 up to it, and none counts from the end."""
+    """Return `value` as a tensor of integers. With `length`, check that they are from 0 up to that."""
     indices = checks.index_operand(value, device)
     if indices._array.dtype not in dtypes.INTEGERS:
         if indices.size:
@@ -41,11 +41,11 @@ def integer_indices(value: Operand, device: str, length: int | None = None) -> T
         bounds.check_range(bounds.as_int64(array), 0, length)
 
     if is_scripted(indices._device):
-        guards.before_reading([whole := behind(indices)], local.state)
+        guards.before_reading([whole := whole_of(indices)], local.state)
         lazy.repeat(check, scripted(whole))
     else:
         with devices.use(device):
-            check(behind(indices).data)
+            check(whole_of(indices).data)
     return indices
 
 

@@ -8,7 +8,7 @@ from tapegraph.backend.regions import Region
 from tapegraph.compiler.lazy import LazyArray, Namespace
 from tapegraph.engine import guards
 from tapegraph.engine.create import as_tensor, from_array, tensor
-from tapegraph.engine.node import FROZEN
+from tapegraph.engine.node import DETACHED
 from tapegraph.engine.state import known_values, library_on, local
 from tapegraph.engine.tensor import Operand, Tensor
 from tapegraph.kernels.indexing.selection import Selection, is_large, known
@@ -50,7 +50,7 @@ def select(x: Tensor, where: Any) -> Selection:
 
 
 def _index_array(x: Tensor) -> devices.Array:
-    """The host must read a mask, or a single index. It can in a compiled step too, if that is constant."""
+    """Return the array to index by. The host reads masks and single indices, so known values go first."""
     known = known_values(x) if x._array.dtype == dtypes.bool_ or not x._array.shape else None
     return scripted(x) if known is None else known
 
@@ -101,7 +101,7 @@ def index(x: Operand, where: Any) -> Tensor:
 def _place_in_base(x: Tensor) -> None:
     """Send small reads' gradients straight to the base, or each `x.T[i, j]` would cost all of `x.T`."""
     node, root = x._own_node(), x._root
-    if node.within is None and root is not x and x._synced < FROZEN:
+    if node.within is None and root is not x and x._synced < DETACHED:
         region = Region.of(x._array, root._array)
         if region.base.is_dense and not region.view.repeated_axes:
             node.within = root._own_node(), region

@@ -299,8 +299,12 @@ def _runs(n: int, before: int, after: int, mode: str) -> list[tuple[slice, slice
         "edge": (slice(1), slice(-1, None)),
         "wrap": (slice(n - before, n), slice(after)),
     }[mode]
-    sides = [(slice(before), first)] * bool(before) + [(slice(before + n, None), last)] * bool(after)
-    return [(slice(before, before + n), slice(None)), *sides]
+    runs = [(slice(before, before + n), slice(None))]
+    if before:
+        runs.append((slice(before), first))
+    if after:
+        runs.append((slice(before + n, None), last))
+    return runs
 
 
 def _pad_by_indexing(x: Tensor, widths: Widths, mode: Any) -> Result:

@@ -16,7 +16,7 @@ from tapegraph.ops import checks
 from tapegraph.ops.checks import Axes
 from tapegraph.utils.errors import named
 
-# What a view's settings come to is worked out once. The keys must be plain ints, since 1.0 == 1.
+# Caches the checks of a view's settings. They must be plain ints by then, or 1.0 would find the entry of 1.
 _remembered = functools.lru_cache(maxsize=4096)
 
 

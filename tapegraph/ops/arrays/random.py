@@ -22,8 +22,8 @@ from tapegraph.utils.errors import named
 _WIDEST_RANGE = 2**53
 
 
-def _of_any_field(draw: Callable[..., devices.Array], scale: float) -> Callable[..., devices.Array]:
-    """Each part of a complex number is a draw times `scale`."""
+def _real_or_complex(draw: Callable[..., devices.Array], scale: float) -> Callable[..., devices.Array]:
+    """Extend a draw of floats to complex dtypes, whose two parts are each a draw times `scale`."""
 
     def make(shape: devices.Shape, dtype: DType, device: str) -> devices.Array:
         if dtype in dtypes.COMPLEXES:
@@ -59,7 +59,7 @@ def rand(
     *shape: ShapeLike, dtype: DTypeLike = None, device: str | None = None, requires_grad: bool = False
 ) -> Tensor:
     """Uniform numbers in [0, 1). The shape is `rand(2, 3)` or `rand((2, 3))`."""
-    return _drawn(_of_any_field(random.uniform, 1), checks.unpack(shape), dtype, device, requires_grad)
+    return _drawn(_real_or_complex(random.uniform, 1), checks.unpack(shape), dtype, device, requires_grad)
 
 
 @named
@@ -67,7 +67,9 @@ def randn(
     *shape: ShapeLike, dtype: DTypeLike = None, device: str | None = None, requires_grad: bool = False
 ) -> Tensor:
     """Normal numbers of variance 1, real or complex. The shape is `randn(2, 3)` or `randn((2, 3))`."""
-    return _drawn(_of_any_field(random.normal, 0.5**0.5), checks.unpack(shape), dtype, device, requires_grad)
+    return _drawn(
+        _real_or_complex(random.normal, 0.5**0.5), checks.unpack(shape), dtype, device, requires_grad
+    )
 
 
 @named

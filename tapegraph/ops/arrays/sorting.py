@@ -37,9 +37,11 @@ def _pick(x: Tensor, rows: Array, order: Array, axis: int) -> Result:
         if order.size
         else rows[..., : order.shape[-1]].copy()
     )
-    return Tensor(
-        y.swapaxes(axis, -1)
-    ), lambda gy, _=None: put(gy.swapaxes(axis, -1), places, length).swapaxes(axis, -1).reshape(shape)
+
+    def backward(gy: Tensor, _to_indices: None = None) -> Tensor:
+        return put(gy.swapaxes(axis, -1), places, length).swapaxes(axis, -1).reshape(shape)
+
+    return Tensor(y.swapaxes(axis, -1)), backward
 
 
 @op(higher_order=True)

@@ -15,8 +15,8 @@ from tapegraph.backend.regions import Footprint, Region
 from tapegraph.compiler import lazy
 from tapegraph.engine import frozen, guards, storage
 from tapegraph.engine.create import as_tensor, tensor
-from tapegraph.engine.node import FROZEN, LEAF, RESULT, new_key
-from tapegraph.engine.state import behind, is_tracked, local, no_grad
+from tapegraph.engine.node import DETACHED, LEAF, RESULT, new_key
+from tapegraph.engine.state import is_tracked, local, no_grad, whole_of
 from tapegraph.engine.tensor import Operand, Tensor
 from tapegraph.kernels.indexing import bounds
 from tapegraph.ops import checks
@@ -99,7 +99,7 @@ def as_values(x: Tensor, values: Operand) -> Tensor:
 def _require_recordable(x: Tensor, root: Tensor) -> None:
     if root._kind == LEAF:
         raise RuntimeError(f"writing in place: {_ON_A_LEAF}")
-    if x._synced >= FROZEN:
+    if x._synced >= DETACHED:
         raise RuntimeError(
             "a tracked value cannot be written into a view that was made under no_grad, into a leaf that "
             "your own op has returned, or into what an op's backward has kept. Write into a copy"
@@ -122,7 +122,7 @@ def augment(x: Tensor, op: Callable[[Operand, Operand], Tensor], other: Operand)
         _require_fit(x, result, op.__name__)
         result = result if result.dtype == x.dtype else result.astype(x.dtype)
     if not is_scalar and not state.in_backward:
-        aliases.note_left_behind(behind(x), behind(result))
+        aliases.note_left_behind(whole_of(x), whole_of(result))
     return result
 
 

@@ -100,7 +100,10 @@ class Kernel:
         return [p.name for p in gradient.inputs[len(self._results) :]]
 
     def _shape_of_gradient(self, name: str, values: dict[str, Any], result: Tensor) -> Shape:
-        """That of an element is summed later, if it was broadcast."""
+        """Return the shape that an input's gradient function gives.
+
+        For an input that is read an element at a time, that is the result's; the engine sums it afterwards.
+        """
         declared = self._forward.inputs[self._inputs.index(name)]
         is_element = isinstance(declared, element_functions.Input) and not declared.axes
         return result.shape if is_element else values[name].shape
@@ -125,7 +128,7 @@ class Kernel:
     def _run_twin(
         self, function: _Launcher, args: Sequence[Any], options: dict[str, Any], shape: Shape
     ) -> list[Any]:
-        """On arrays or tensors, without the launcher's checks."""
+        """Call a twin on arrays or tensors, without the launcher's checks."""
         constants = {k: v for k, v in options.items() if k in function.template and isinstance(v, int)}
         twin = self._twins[function.name]
         results = twin(*args, **constants, **launcher.shape_for(twin, args, shape))
@@ -134,15 +137,11 @@ class Kernel:
     def _twins_gradient(
         self, name: str, values: dict[str, Any], options: dict[str, Any], incoming: list[Tensor]
     ) -> Tensor:
-        """For the input `name`, on the CPU."""
+        """Return the gradient for the input `name` on the CPU, by its own twin or by the forward's."""
         if (gradient := self._gradients[name]).name in self._twins:
             given = raw([*incoming, *map(values.__getitem__, self._used_by(gradient))])
-            return as_tensor(
-                self._run_twin(gradient, given, options, self._shape_of_gradient(name, values, incoming[0]))[
-                    0
-                ],
-                devices.CPU,
-            )
+            shape = self._shape_of_gradient(name, values, incoming[0])
+            return as_tensor(self._run_twin(gradient, given, options, shape)[0], devices.CPU)
 
         def twin(x: Tensor) -> list[Tensor]:
             given = [x if each == name else values[each] for each in self._inputs]
@@ -200,7 +199,7 @@ def _find(source: str) -> tuple[str, int] | None:
 
 
 class _Call:
-    """Not a tuple, which `op` would look into."""
+    """One call of a kernel, as an argument of its op. It is no tuple, since `op` would search that."""
 
     def __init__(self, kernel: Kernel, options: dict[str, Any], needed: list[int]) -> None:
         self.kernel, self.options, self.needed = kernel, options, needed
@@ -224,7 +223,7 @@ def _record(_call: _Call, *_given: Any) -> tuple[list[Tensor], Backward]:
 
 
 def _backward(call: _Call, place: int, values: dict[str, Any], results: list[Tensor]) -> Closure:
-    """It keeps only the values that it needs."""
+    """Return the closure for the input at `place`. It keeps only the values that it needs."""
     kernel, name = call.kernel, call.kernel._inputs[place]
     if (function := kernel._gradients.get(name)) is None:
         return functools.partial(_refuse, kernel.name, name)

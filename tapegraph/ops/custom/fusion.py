@@ -56,7 +56,7 @@ def fuse(f: Callable[P, R]) -> Callable[P, R]:
 
 
 def fusing(f: Callable[P, R], name: str, sees_shape: bool = False) -> Callable[P, R]:
-    """Unless `f` looks at the shape, one trace serves them all."""
+    """Return `f` fused, as the op `name`. Unless it `sees_shape`, one trace serves all shapes."""
     traces: dict[object, _Trace] = {}
 
     @functools.wraps(f)
@@ -84,13 +84,16 @@ def fusing(f: Callable[P, R], name: str, sees_shape: bool = False) -> Callable[P
 
 
 def _kinds(given: list[Any], tensors: list[Tensor]) -> list[Any]:
-    """What a trace depends on. Beside integer tensors, that includes an integer, which may not fit."""
-    live = (float,) if any(x._array.dtype.kind in "iu" for x in tensors) else (float, int)
+    """Return each argument's part of a trace's key: a dtype, a runtime scalar's type, or a frozen value.
+
+    Beside integer tensors an integer is frozen, since whether it fits their dtype depends on its value.
+    """
+    varying = (float,) if any(x._array.dtype.kind in "iu" for x in tensors) else (float, int)
     return [
         x._array.dtype.type
         if isinstance(x, Tensor)
         else type(x)
-        if type(x) in live
+        if type(x) in varying
         else (x, repr(x) if isinstance(x, tuple) else type(x))
         for x in given
     ]
@@ -183,7 +186,7 @@ class _Trace:
         numbers.clear()  # each refers to the list
 
     def numbers_for(self, given: list[Any]) -> list[Any] | None:
-        """None if the trace does not hold: a number is of another kind, or a module in another mode."""
+        """Return a call's runtime scalars, or None if one's type or a module's mode is not as traced."""
         if self._modes and any(module.training != mode for module, mode in self._modes):
             return None
         values = []
@@ -219,7 +222,7 @@ class _Formula:
         self._derivatives: dict[object, tuple[_Formula | None, list[int]]] = {}
 
     def _held(self) -> list[Any]:
-        """Its tensors have no memory."""
+        """Tell `held_by` that it keeps no memory, since its tensors are symbols."""
         return []
 
     def __call__(self, shape: Shape, given: list[Any]) -> Any:
@@ -229,7 +232,9 @@ class _Formula:
     def derivative(
         self, needed: tuple[int, ...], reached: tuple[int, ...], summed: tuple[int, ...]
     ) -> tuple["_Formula | None", list[int]]:
-        """From the inputs and the gradients of the `reached` outputs, those of some inputs; and which.
+        """Return the formula for the `needed` inputs' gradients, and the inputs that get one.
+
+        It takes the inputs, and then the gradients of the `reached` outputs.
 
         Those that will be `summed` are not first rounded to 16 bits.
         """

@@ -50,7 +50,7 @@ class LinearOp:
         return recorded_as(self._names[0], _map)(x, self, target)
 
     def _held(self) -> list[Any]:
-        """The tape does not look for writes inside the user's functions."""
+        """Tell `held_by` not to search the user's functions for arrays."""
         return []
 
     def __repr__(self) -> str:
@@ -86,7 +86,7 @@ def linear_op(forward: Any, adjoint: Map | None = None, *, name: str | None = No
 
 @declares(calls_user_code=True)
 def _map(x: Tensor, _op: LinearOp, _target: tuple[Shape, DType] | None) -> Result:
-    """As a backward it has a `_target`: the shape and dtype of what it gives the gradient of."""
+    """The forward of a `LinearOp`. When it serves as a backward, `_target` is the input's shape and dtype."""
     y, source = _op._maps[0](x.data), (x.shape, x.dtype)
     if _target is not None:
         shape, dtype = _target
@@ -99,7 +99,7 @@ def _map(x: Tensor, _op: LinearOp, _target: tuple[Shape, DType] | None) -> Resul
 
 
 def _isolated(function: Map) -> Map:
-    """It may write into its input, or give the same buffer at every call."""
+    """Wrap a user's function in copies, since it may write into its input or reuse its output buffer."""
 
     def call(x: Array) -> Array:
         with setting("rebinding", None):  # it works on raw arrays
@@ -127,7 +127,7 @@ def _product(multiply: Map, columns: int, x: Array) -> Array:
 
 
 def _of_operator(operator: Any) -> tuple[Map, Map]:
-    """SciPy's work on the host, so a GPU tensor goes there and back."""
+    """Return a `LinearOperator`'s map and adjoint. SciPy's take GPU arrays by way of the host."""
 
     def side(own: Any, of_vector: Map) -> Map:
         def multiply(x: Array) -> Any:
@@ -140,7 +140,7 @@ def _of_operator(operator: Any) -> tuple[Map, Map]:
 
 
 def _of_sparse(matrix: Any) -> tuple[Map, Map]:
-    """It keeps a copy of the matrix, and one of its adjoint, for each device and precision that it meets."""
+    """Return a sparse matrix's map and adjoint. Each keeps a copy for every device and dtype it meets."""
     if len(matrix.shape) != 2:
         raise ValueError(f"linear_op: expected a sparse matrix with two axes, got shape {matrix.shape}")
     on_host = matrix.tocsr().get() if _is_cupys(matrix) else matrix.tocsr(copy=True)

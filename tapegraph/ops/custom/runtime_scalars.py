@@ -17,7 +17,7 @@ _ARITHMETIC = "add", "sub", "mul", "truediv", "floordiv", "mod", "pow"
 
 
 class RuntimeScalar(Tensor):
-    """`compute` gives its value from a call's arguments. It adds itself to `made`."""
+    """A number in a trace. `compute` gives its value from a call's arguments, and `made` lists it."""
 
     __slots__ = ("arguments", "compute", "made")
 

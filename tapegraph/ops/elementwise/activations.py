@@ -32,7 +32,7 @@ def relu(x: Operand) -> Result:
     return y, Rule(lambda gy, y: keep(gy, y != 0), y)
 
 
-def _curve(x: Operand, value: _Function, formula: _Function, *numbers: float) -> Result:
+def _activation(x: Operand, value: _Function, formula: _Function, *numbers: float) -> Result:
     """Make an activation of its value and its rule, which take `x` and the numbers and close over nothing.
 
     Each becomes one kernel. It keeps only `x`, and rounds a 16-bit result once.
@@ -49,7 +49,7 @@ def _leak(x: Tensor, passes: Tensor, slope: Operand) -> Tensor:
 @op(higher_order=True)
 def leaky_relu(x: Operand, negative_slope: float = 0.01) -> Result:
     """`x` above 0, and `negative_slope * x` elsewhere."""
-    return _curve(
+    return _activation(
         x,
         lambda x, leak: _leak(x, x > 0, leak),
         lambda gy, x, leak: gy * _leak(ones_like(x), x > 0, leak),
@@ -74,7 +74,7 @@ def prelu(x: Operand, weight: Operand) -> Result:
 
 def _exponential(x: Operand, height: float, rate: float = 1.0, scale: float = 1.0) -> Result:
     """`scale` times `x` above 0, and times `height * expm1(rate * x)` elsewhere."""
-    return _curve(
+    return _activation(
         x,
         lambda x, height, rate, scale: (keep(x, x > 0) + expm1(keep(x, ~(x > 0)) * rate) * height) * scale,
         lambda gy, x, height, rate, scale: (
@@ -109,7 +109,7 @@ def gelu(x: Operand, approximate: str = "none") -> Result:
     """`x` times the chance that a standard normal is below it. `approximate` is "none" or "tanh"."""
     checks.require_choice(approximate, "approximate", ("none", "tanh"))
     if approximate == "none":
-        return _curve(
+        return _activation(
             x,
             lambda x: x * _normal_below(x),
             lambda gy, x: gy * (_normal_below(x) + x * exp(x * x * -0.5) * (0.5 * _GELU_LINEAR)),
@@ -120,7 +120,7 @@ def gelu(x: Operand, approximate: str = "none") -> Result:
         bend = (t + 1) * (1 - t) * x  # this comes first, since it is 0 long before a power of x overflows
         return gy * (bend * x * x * (1.5 * _GELU_CUBIC) + bend * (0.5 * _GELU_LINEAR) + (t + 1) * 0.5)
 
-    return _curve(x, lambda x: (tanh(x * (x * x * _GELU_CUBIC + _GELU_LINEAR)) + 1) * 0.5 * x, formula)
+    return _activation(x, lambda x: (tanh(x * (x * x * _GELU_CUBIC + _GELU_LINEAR)) + 1) * 0.5 * x, formula)
 
 
 def _normal_below(x: Tensor) -> Tensor:
@@ -135,7 +135,7 @@ def silu(x: Operand) -> Result:
         gate = sigmoid(x)
         return gy * (gate * (x * (1 - gate) + 1))
 
-    return _curve(x, lambda x: x * sigmoid(x), formula)
+    return _activation(x, lambda x: x * sigmoid(x), formula)
 
 
 @op(higher_order=True)
@@ -152,13 +152,13 @@ def softplus(x: Operand, beta: float = 1.0, threshold: float = 20.0) -> Result:
         is_linear = (scaled := x * beta) > threshold
         return gy * (keep(sigmoid(scaled), ~is_linear) + is_linear)
 
-    return _curve(x, value, formula, beta, threshold)
+    return _activation(x, value, formula, beta, threshold)
 
 
 @op(higher_order=True)
 def logsigmoid(x: Operand) -> Result:
     """`log(sigmoid(x))`, without its underflow."""
-    return _curve(x, lambda x: keep(x, x < 0) - log1p(exp(-abs(x))), lambda gy, x: gy * sigmoid(-x))
+    return _activation(x, lambda x: keep(x, x < 0) - log1p(exp(-abs(x))), lambda gy, x: gy * sigmoid(-x))
 
 
 @op(higher_order=True)
@@ -169,13 +169,13 @@ def mish(x: Operand) -> Result:
         t = -tanh(logsigmoid(-x))
         return gy * (t + x * sigmoid(x) * (1 - t * t))
 
-    return _curve(x, lambda x: -x * tanh(logsigmoid(-x)), formula)
+    return _activation(x, lambda x: -x * tanh(logsigmoid(-x)), formula)
 
 
 @op(higher_order=True)
 def softsign(x: Operand) -> Result:
     """`x / (1 + abs(x))`."""
-    return _curve(x, lambda x: x / (abs(x) + 1), lambda gy, x: gy * (abs(x) + 1) ** -2)
+    return _activation(x, lambda x: x / (abs(x) + 1), lambda gy, x: gy * (abs(x) + 1) ** -2)
 
 
 def _limited(x: Operand, low: float, high: float) -> Result:
@@ -201,13 +201,13 @@ def relu6(x: Operand) -> Result:
 @op(higher_order=True)
 def hardsigmoid(x: Operand) -> Result:
     """`relu6(x + 3) / 6`."""
-    return _curve(x, lambda x: relu6(x + 3) / 6, lambda gy, x: gy * ((abs(x) < 3).astype(x.dtype) / 6))
+    return _activation(x, lambda x: relu6(x + 3) / 6, lambda gy, x: gy * ((abs(x) < 3).astype(x.dtype) / 6))
 
 
 @op(higher_order=True)
 def hardswish(x: Operand) -> Result:
     """`x * hardsigmoid(x)`."""
-    return _curve(
+    return _activation(
         x, lambda x: x * hardsigmoid(x), lambda gy, x: gy * (keep(x / 3 + 0.5, abs(x) < 3) + (x >= 3))
     )
 

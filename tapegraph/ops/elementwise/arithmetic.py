@@ -144,6 +144,6 @@ def reciprocal(x: Operand) -> Result:
     return y, Rule(lambda gy, y: -gy * y * y, y)
 
 
-# The commonest operators are the ops themselves. Their methods only pass the call on, which costs a frame.
+# The commonest operators are the ops themselves. The methods that they replace would cost one more call.
 for _name, _op in {"add": add, "sub": subtract, "mul": multiply, "truediv": divide, "pow": power}.items():
     setattr(Tensor, f"__{_name}__", as_operator(_op, arrays.takes))

@@ -158,7 +158,7 @@ def _rounded(value: Any, beside: Any) -> Any:
 
 
 def _share(gy: Tensor, low: Operand, high: Operand) -> Tensor:
-    """Give the gradient where `low` is not above `high`, and half of it at a tie."""
+    """Return `gy` where `low` is below `high` or either is NaN, half of it at a tie, and 0 elsewhere."""
     return where(equal(low, high), gy * 0.5, keep(gy, ~less(high, low)))
 
 

@@ -28,7 +28,7 @@ Formula = Callable[..., Tensor]  # of the incoming gradient and the values; it c
 _NUMBERS = {int, float, complex, type(None)}
 _TRACEABLE = {Tensor, *_NUMBERS}
 
-# These go by the code of a formula, since each run of a lambda makes a new function.
+# These caches are keyed by a formula's code, since each run of a lambda makes a new function.
 _steps: dict[tuple[Any, ...], "Step"] = {}
 _programs: dict[tuple[Any, ...], Callable[..., Any]] = {}
 
@@ -85,7 +85,7 @@ class Rule:
         return _TRACEABLE.issuperset(map(type, self.values))
 
     def step(self, dtype: DType | None) -> "Step | None":
-        """Describe it for a program. A list among its values gives None."""
+        """Return its `Step`, or None if it cannot be traced because a list is among its values."""
         key = id(self.formula.__code__), type(self), dtype, *map(type, self.values)
         if (step := _steps.get(key)) is None:
             if not _TRACEABLE.issuperset(map(type, self.values)):
@@ -153,7 +153,7 @@ def conjugated(x: Any) -> Any:
 
 @dataclass(frozen=True, eq=False)  # so that a plan's key hashes it by identity
 class Step:
-    """All of a rule that a program depends on."""
+    """A rule without its values: all that a traced program depends on."""
 
     kind: type[Rule]
     formula: Formula

@@ -3,7 +3,7 @@
 from tapegraph.backend import dtypes
 from tapegraph.engine.create import as_tensor
 from tapegraph.engine.op import Result, op
-from tapegraph.engine.state import behind
+from tapegraph.engine.state import whole_of
 from tapegraph.engine.tensor import Operand, Tensor
 from tapegraph.kernels.indexing import bounds, labels
 from tapegraph.ops import checks, operands
@@ -26,7 +26,7 @@ def one_hot(x: Operand, num_classes: int = -1) -> Tensor:
     if x.dtype not in dtypes.INTEGERS:
         raise TypeError(f"expected integer labels, got {x.dtype}; convert them with astype('int64')")
     if checks.count(num_classes, "num_classes", least=-1) == -1:
-        if not x.size or behind(x) is not x:
+        if not x.size or whole_of(x) is not x:
             raise ValueError("expected num_classes, which cannot be inferred from no labels, or under vmap")
         num_classes = max(int(x.data.max()) + 1, 0)
     return _one_hot(x, int(num_classes))

@@ -15,7 +15,7 @@ from tapegraph.ops.elementwise.blending import weighted
 from tapegraph.ops.elementwise.compare import keep, maximum, where
 from tapegraph.ops.elementwise.maths import exp, log, log1p, sigmoid
 from tapegraph.ops.elementwise.rules import Formula, at_once
-from tapegraph.ops.operands import narrow, roomy, wide
+from tapegraph.ops.operands import narrow, overflow_safe, wide
 from tapegraph.ops.precision import loss_dtype
 
 REDUCTIONS = ("mean", "sum", "none")
@@ -174,7 +174,7 @@ def binary_cross_entropy(
     """
     p, t = _pair(x, target, reduction)
     w = _factor(p, weight, "weight")
-    if roomy(p.dtype) != p.dtype:
+    if overflow_safe(p.dtype) != p.dtype:
         raise TypeError("under autocast its gradient overflows float16; use binary_cross_entropy_with_logits")
     if p.device == CPU and ((p < 0) | (p > 1)).data.any():  # a GPU gives NaN, and does not wait
         raise ValueError("expected probabilities from 0 to 1; binary_cross_entropy_with_logits takes logits")

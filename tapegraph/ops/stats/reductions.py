@@ -21,7 +21,7 @@ from tapegraph.ops.checks import Axes
 from tapegraph.ops.elementwise.activations import softmax
 from tapegraph.ops.elementwise.compare import isnan, keep, where
 from tapegraph.ops.elementwise.rules import conjugated
-from tapegraph.ops.operands import roomy, rounded_as, wide
+from tapegraph.ops.operands import overflow_safe, rounded_as, wide
 from tapegraph.ops.stats.running_products import others, running_products
 from tapegraph.utils.errors import named
 
@@ -95,7 +95,7 @@ def _reduction_of(x: Tensor, axis: Axes, keepdims: bool, dtype: DTypeLike = None
 def _for_total(x: Tensor, asked: DTypeLike) -> DTypeLike:
     """Return the dtype to ask for a sum or a product, which may not fit in its terms' own."""
     own = x._array.dtype
-    return asked if asked is not None or roomy(own) is own else roomy(own)
+    return asked if asked is not None or overflow_safe(own) is own else overflow_safe(own)
 
 
 @op(higher_order=True)
@@ -240,7 +240,7 @@ def cumsum(x: Operand, axis: int | None = None) -> Result:
     """Running sums along one axis, or along the flattened tensor."""
     x = as_tensor(x)
     shape, along = x.shape, 0 if axis is None else checks.one_axis(axis, x.ndim)
-    y = Tensor(scans.sums(cast(x.data.ravel() if axis is None else x.data, roomy(x.dtype)), along))
+    y = Tensor(scans.sums(cast(x.data.ravel() if axis is None else x.data, overflow_safe(x.dtype)), along))
     return y, lambda gy: flip(cumsum(flip(gy, along), along), along).reshape(shape)
 
 
