@@ -158,12 +158,8 @@ class _Writer:
             scale = f"Index({abs(factor)})" if abs(factor) * atom.high >= _MAX_INT else abs(factor)
             terms.append((factor, word if abs(factor) == 1 else f"{scale} * {word}"))
         if index.constant or not terms:
-            terms.append(
-                (
-                    index.constant,
-                    self.holes.add("Index", abs(index.constant)) if has_hole else str(abs(index.constant)),
-                )
-            )
+            size = abs(index.constant)
+            terms.append((index.constant, self.holes.add("Index", size) if has_hole else str(size)))
         text = " ".join([f"{'-' if factor < 0 else '+'} {word}" for factor, word in terms])
         return text.removeprefix("+ ")
 

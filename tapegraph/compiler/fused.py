@@ -23,7 +23,7 @@ _LARGE = 2**16  # from here on, it pays to copy an operand that lies across the 
 _BLOCK, _BLOCKS = 256, 1024  # enough of them to fill a large GPU
 _SECTOR = 128  # bytes
 _MAX_TOTALS = 4096
-_MAX_TURNS, _MIN_TURNS = 40, 4  # of a thread that reduces: before the work is shared out, and after
+_MAX_TURNS, _MIN_TURNS = 40, 4  # rows per thread: more than the first are split, down to the second
 
 
 Work = Callable[[Operands], Sequence[Array]]
@@ -152,7 +152,7 @@ def _walk(operands: Operands, program: Program, shape: Shape, reduced: Shape) ->
 
 
 def _after_aligning(operands: Operands, walk: Walk, shape: Shape, plan: Callable[[Operands], Work]) -> Work:
-    """Plan to copy the operands that lie across the others first, which is far faster than reading them."""
+    """Plan to first copy the operands whose axes lie in another order, since strided reads are slow."""
 
     def aligned(given: Operands) -> Operands:
         return [

@@ -24,7 +24,11 @@ _all: weakref.WeakValueDictionary[Any, "Index"] = weakref.WeakValueDictionary()
 
 
 class Atom(NamedTuple):
-    """A variable below `number`, an index's quotient or remainder by it, or an entry of the table with it."""
+    """One term of an index, without its factor.
+
+    By its `kind` it is a variable below `number`, the quotient or remainder of the index `of` by `number`, or
+    the entry at `of` in the table `number`.
+    """
 
     text: str  # first, so that atoms sort by it
     kind: str
@@ -169,14 +173,10 @@ def _quotient(index: Index, divisor: int) -> Index:
         return whole + found[1] // (divisor // found[0])
     atom, factor = rest.terms[0]
     inner: Index = atom.of
-    if (atom.kind, factor, len(rest.terms)) == (QUOTIENT, 1, 1):
+    is_alone = factor == 1 and len(rest.terms) == 1
+    if is_alone and atom.kind == QUOTIENT:
         return whole + (inner + rest.constant * atom.number) // (atom.number * divisor)
-    if (atom.kind, factor, len(rest.terms), rest.constant) == (
-        REMAINDER,
-        1,
-        1,
-        0,
-    ) and not atom.number % divisor:
+    if is_alone and atom.kind == REMAINDER and not rest.constant and not atom.number % divisor:
         return whole + inner // divisor % (atom.number // divisor)  # the form that `combination` can undo
     atom = Atom(f"({rest.text}) / {divisor}", QUOTIENT, rest, divisor, 0, rest.high // divisor)
     return whole + _index({atom: 1}, 0)

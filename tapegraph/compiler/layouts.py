@@ -14,7 +14,8 @@ from tapegraph.backend.copying import inverse
 from tapegraph.backend.devices import Array, Shape
 from tapegraph.backend.dtypes import DType
 
-# How a thread reads an operand: by value; at its own number; as a run from elsewhere; or one element for all.
+# How a thread reads an operand. NUMBER: passed by value. ALIKE: at the offset of the thread's results.
+# RUN: neighbouring elements at another offset. ONE: a single element for all of the thread's results.
 NUMBER, ALIKE, RUN, ONE = "number", "alike", "run", "one"
 
 Layout = tuple[Shape, Shape, int] | None  # an array's shape, strides and misalignment; None for a number

@@ -299,7 +299,7 @@ class LazyArray(devices.VirtualArray):
 
 
 class Namespace:
-    """It is to lazy arrays what NumPy is to its own."""
+    """The array functions of lazy arrays, as `numpy` has those of an `ndarray`."""
 
     def __init__(self, trace: Trace) -> None:
         self.trace = trace

@@ -84,7 +84,7 @@ def keep(x: Array, mask: Array) -> Array:
 
 
 def is_seen_nonzero(array: Array) -> bool:
-    """Return whether some element is not 0. A step that is being recorded has no values: False."""
+    """Return whether some element is not 0. While a CUDA graph is captured it has no values, so False."""
     return not recording.capturing() and bool(devices.to_host(array).any())
 
 

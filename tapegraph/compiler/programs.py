@@ -32,7 +32,7 @@ _OPERATORS |= {
     "bitwise_or": "|",
     "bitwise_xor": "^",
 }
-# Any other is CUDA's function of the same name, or one in fused.cuh.
+# The C for some functions. Any other is CUDA's of the same name, or one in fused.cuh.
 _IN_C = {name: f"{{0}} {sign} {{1}}" for name, sign in _OPERATORS.items()} | {
     "cast": "{0}",
     "complex": "{0}, {1}",
@@ -72,7 +72,7 @@ class Step(NamedTuple):
     function: str
     operands: tuple[int, ...]  # earlier steps
     dtype: DType
-    value: Any  # a constant's, or an input's place among those that are used
+    value: Any  # for a constant its number, and for an input its place among those that are used
 
 
 class Program:

@@ -59,9 +59,8 @@ class Reads:
         self.copies, self._copying = copies, max(copies, Copies.EXPOSED) if is_blind else copies
         self._by_owner: dict[int, dict[Any, Read]] = {}
         self._exposed: set[int] = set()  # the ids of the owners
-        self._foreign_count = self._depth = (
-            0  # how often others' work was seen, and how deep in `own_work` it is
-        )
+        self._foreign_count = 0  # how often the graph has gained work that is not ours
+        self._depth = 0  # of nested `own_work` contexts
 
     def expose(self, array: Array) -> None:
         self._exposed.add(_memory_of(array))

@@ -67,9 +67,7 @@ class _Demand(NamedTuple):
     """How a junction is read."""
 
     repeats: float  # times that each element would be computed
-    readers: list[
-        set[Value]
-    ]  # for each kernel that needs it, the junctions and arrays that this reads anyway
+    readers: list[set[Value]]  # for each kernel that needs it, the junctions and arrays that it reads anyway
     is_spread: bool  # whether it is broadcast to far more elements
     is_held: bool
 

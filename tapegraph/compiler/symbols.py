@@ -1,4 +1,4 @@
-"""Arrays that only remember how they were computed. This module is to them what NumPy is to its arrays."""
+"""`Symbol`: an array that only remembers how it was computed. This module has its array functions."""
 
 import functools
 import itertools

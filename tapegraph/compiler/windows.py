@@ -107,9 +107,9 @@ def inverse(window: Window, shape: Shape, order: Shape) -> Inverse | None:
     """Return the inverse of `place`, or None if the view's axes interleave."""
     whole, placed = indices.own(shape), place(window, shape, order)
     at, tests = [indices.ZERO] * len(window.shape), []
-    if all(index.is_linear for index in placed) and sum(len(index.terms) for index in placed) == sum(
-        n > 1 for n in window.shape
-    ):  # each of the view's axes runs along one of the array's
+    terms, long_axes = sum(len(index.terms) for index in placed), sum(n > 1 for n in window.shape)
+    if terms == long_axes and all(index.is_linear for index in placed):
+        # Each of the view's axes runs along one of the array's.
         lines = [
             (own, index.constant, linear_strides(index, len(at)) or ())
             for own, index in zip(whole, placed, strict=True)

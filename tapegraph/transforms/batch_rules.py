@@ -100,7 +100,7 @@ def _dropout(level: Level, op: Op, x: Tensor, *args: Any, **kwargs: Any) -> Any:
 
 
 def _of_first(rule: Rule) -> Rule:
-    """Make a rule for when only the first argument is batched. It gets its whole, and the rest by name."""
+    """Limit a rule to calls where only the first argument is batched. It gets the others by name."""
 
     def checked(level: Level, op: Op, *args: Any, **kwargs: Any) -> Any:
         names, defaults = _parameters(op._definition)
@@ -136,7 +136,7 @@ def _over_axes(op: Op, x: Tensor, axis: Any, **rest: Any) -> Any:
 
 @_of_first
 def _along_axis(op: Op, x: Tensor, axis: Any, **rest: Any) -> Any:
-    """For these ops, an axis of None means the flattened tensor."""
+    """The rule for ops to which an axis of None means the flattened tensor."""
     if axis is None and x.ndim != 2:
         return NotImplemented
     return op(x, axis=1 if axis is None else _shifted(axis, x), **rest)
@@ -149,7 +149,7 @@ def _on_matrices(op: Op, x: Tensor, **rest: Any) -> Any:
 
 @_of_first
 def _on_samples(op: Op, x: Tensor, **rest: Any) -> Any:
-    """These ops have a batch of their own on the first axis, which can take in ours."""
+    """The rule for ops whose first axis is a batch already. Ours is merged into that."""
     y = op(x.reshape(len(x) * x.shape[1], *x.shape[2:]), *map(rest.get, _parameters(op._definition)[0][1:]))
     return y.reshape(*x.shape[:2], *y.shape[1:])
 
@@ -208,7 +208,7 @@ def _scatter(level: Level, op: Op, values: Tensor, selection: Selection, shape: 
 
 
 def _change(level: Level, op: Op, values: Tensor | None, x: Tensor, part: Part) -> Any:
-    """This is for the buffers of gradients and tangents, which have no views. `Level.write` is for users'."""
+    """The rule for writes into the buffers of gradients and tangents. Users' go to `Level.write`."""
     if values is not None and level.owns(values):
         values = level.aligned(values, part.selection.ndim)
     part = part.batched(level.size)
@@ -264,7 +264,7 @@ def _cross_entropy(level: Level, op: Op, logits: Tensor, labels: Tensor, weight:
 # The ops of each rule, by their file. Any other op in `ops/elementwise` has the elementwise rule.
 _FAMILIES: list[tuple[Rule | None, dict[str, str]]] = [
     (None, {"activations": "prelu"}),
-    (_elementwise, {"layout": "astype copy to", "tracing": "identity own_copy"}),
+    (_elementwise, {"layout": "astype copy to", "recorded_calls": "identity own_copy"}),
     (
         _over_axes,
         {

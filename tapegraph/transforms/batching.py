@@ -7,7 +7,7 @@ Inside `vmap`, a tensor of shape (3,) may have `Members` for its array. Those le
 Each `vmap` is a `Level`. In a nested one, the whole may itself be batched by the level around it. A level
 does its work with that outer level active, so no rule needs to know of nesting.
 
-A view of a batched tensor is a view of its whole, so writes need nothing new, but for one case. A buffer
+A view of a batched tensor is a view of its whole, so writes need nothing new, with one exception. A buffer
 that all members share, such as `tg.zeros(3)`, may be given values that differ. It is then *promoted*: it and
 its views become batched in place, on new memory.
 """
@@ -226,9 +226,9 @@ class Level(state.Batch):
             return self.wrap(moveaxis(y, range(1, len(picked)), picked[1:]))
 
     def _picks(self, x: Tensor, items: tuple[Any, ...]) -> tuple[tuple[Any, ...], Shape, int]:
-        """Return an index with wholes for its batched arrays, its result's axes that they give, and its ndim.
+        """Prepare an index that has batched arrays.
 
-        The first of those axes is the batch.
+        Return it with their wholes, the result's axes that come from arrays (the batch first), and its ndim.
         """
         ranks = [
             1 if _is_mask(each) else each.ndim if hasattr(each, "ndim") else np.ndim(each) for each in items

@@ -51,7 +51,7 @@ def capture(step: Callable[P, R]) -> Callable[..., R]:
 
     @functools.wraps(step, updated=())
     def captured(*args: Any, **kwargs: Any) -> Any:
-        call = Call(step, args, kwargs)
+        call = StepCall(step, args, kwargs)
         return call(call.inputs) if is_nested() else cache(call)
 
     return captured
@@ -64,7 +64,7 @@ def is_nested() -> bool:
 
 class Recorded(NamedTuple):
     is_valid: Callable[[], bool]
-    replay: Callable[["Call"], Any]  # gives the results
+    replay: Callable[["StepCall"], Any]  # gives the results
 
 
 def never() -> bool:
@@ -73,18 +73,18 @@ def never() -> bool:
 
 
 class StepCache:
-    """The warm-up runs and the recordings of one step. `warm_up` gives its notes and its results."""
+    """The warm-up runs and the recordings of one step. `warm_up` returns a run's notes and results."""
 
     def __init__(
         self,
-        warm_up: Callable[["Call"], tuple[StepNotes, Any]],
-        record: Callable[["Call", StepNotes], Recorded],
+        warm_up: Callable[["StepCall"], tuple[StepNotes, Any]],
+        record: Callable[["StepCall", StepNotes], Recorded],
     ) -> None:
         self._warm_up, self._record, self._lock = warm_up, record, threading.RLock()
         self._recordings: list[tuple[Hashable, Recorded]] = []  # the last used comes first
         self._warm_ups: list[tuple[Hashable, StepNotes]] = []
 
-    def __call__(self, call: "Call") -> Any:
+    def __call__(self, call: "StepCall") -> Any:
         if call.device == CPU:  # where threads may run a step side by side
             return self._run(call)
         with self._lock, devices.use(call.device):  # a recording has one set of buffers
@@ -95,7 +95,7 @@ class StepCache:
         call.write_back()
         return results
 
-    def _run(self, call: "Call") -> Any:
+    def _run(self, call: "StepCall") -> Any:
         recordings, warm_ups = self._recordings, self._warm_ups
         found = _find_and_promote(recordings, call.key, lambda each: each.is_valid())
         if found is None and (notes := _find_and_promote(warm_ups, call.key, StepNotes.guards_hold)):
@@ -114,7 +114,7 @@ class StepCache:
         return results
 
 
-class Call:
+class StepCall:
     """One call of a step.
 
     `inputs` is the tensors whose values may differ between replays, and `key` is everything that must be the
@@ -186,7 +186,7 @@ class Call:
             return self._step(*args, **kwargs)
 
 
-def _warm_up(call: Call) -> tuple[StepNotes, Any]:
+def _warm_up(call: StepCall) -> tuple[StepNotes, Any]:
     """Make a plain call, on arguments that are laid out as a replay's are.
 
     A layout decides the order of sums. A resumed run warms up where an unbroken one replays, and must get
@@ -202,7 +202,7 @@ def _warm_up(call: Call) -> tuple[StepNotes, Any]:
     return notes, map_leaves(copied, results)
 
 
-def _record(call: Call, warm_up: StepNotes) -> Recorded:
+def _record(call: StepCall, warm_up: StepNotes) -> Recorded:
     replay = Replay(call, call.inputs, warm_up)
     return Recorded(replay.is_valid, lambda call: map_leaves(copied, replay(call.inputs)))
 

@@ -31,7 +31,7 @@ R = TypeVar("R")
 
 # A second run has these settings of the first.
 _SETTINGS = "array_device", "batch", "closure_filter", "is_numpy_code", "precision"
-_Firsts = dict[Node, Node]  # for a node of a second run, the one that it stands for in the first
+_NodeMap = dict[Node, Node]  # for a node of a second run, the one that it stands for in the first
 
 
 def checkpoint(f: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -83,15 +83,13 @@ class _Op(NamedTuple):
 
 
 class _Dropped(Deferred):
-    """Stands for the closure of the record at `place` among a call's on the graph numbered `which`."""
+    """Stands for a dropped closure: that of the call's record number `place`, on its graph `which`."""
 
     def __init__(
         self, call: "_Call", which: int, place: int, snapshots: list[Tensor], is_first: bool
     ) -> None:
         self.call, self.which, self.place = call, which, place
-        self.is_first = (
-            is_first  # so that it is the last to be released, and can answer for the call's inputs
-        )
+        self.is_first = is_first  # the first is released last, so it reports the call's inputs as held
         self.snapshots = snapshots  # those of its closure that lie in older memory, which is still guarded
 
     def resolve(self, scratch: dict[Any, Any]) -> Any:
@@ -116,7 +114,7 @@ class _Call:
         self._settings, self._rebinding = {name: getattr(state, name) for name in _SETTINGS}, state.rebinding
         self._graphs = list(map(_blank_copy, graphs))
         # Inside other checkpoints' second runs, its nodes stand for earlier ones in turn.
-        self.renamings: tuple[_Firsts, ...] = vars(graphs[0]).get("_renamings", ())
+        self.renamings: tuple[_NodeMap, ...] = vars(graphs[0]).get("_renamings", ())
         self.draws: list[random.Draw] = []
         self.log = UndoLog()
         undo_log.follow_attributes(self.log)
@@ -148,7 +146,7 @@ class _Call:
 
     def run_again(self, which: int) -> list[Any]:
         """Return the closures for one of the graphs."""
-        firsts: _Firsts = {}
+        firsts: _NodeMap = {}
         start = new_key()
         graphs = tuple(map(_blank_copy, self._graphs))
         for graph in graphs:
@@ -209,7 +207,7 @@ class _Call:
         finally:
             present.restore()
 
-    def _pair_nodes(self, second_runs: list[list[_Op]], firsts: _Firsts, start: int) -> None:
+    def _pair_nodes(self, second_runs: list[list[_Op]], firsts: _NodeMap, start: int) -> None:
         """Fill `firsts`. The second run began at the key `start`."""
         for second, ops in zip(second_runs, self._ops, strict=True):
             for again, op in zip(second, ops, strict=False):

@@ -1,6 +1,6 @@
 """`compile`: `capture`, with the step's array work fused into kernels that are written for it.
 
-The step runs as ever, forward and backward, but on lazy arrays (tracer.py), and what those put off is fused
+The step runs as usual, forward and backward, but on lazy arrays (tracer.py), whose deferred work is fused
 (compiler/). It is warmed up, recorded and replayed as a captured step is. Every value is rounded as it was
 written, so all three give the same bits.
 
@@ -37,9 +37,9 @@ from tapegraph.engine import storage
 from tapegraph.engine.state import listening, setting
 from tapegraph.engine.tensor import Tensor
 from tapegraph.transforms.capture import (
-    Call,
     Recorded,
     StepCache,
+    StepCall,
     copied,
     has_replay_layout,
     is_nested,
@@ -89,18 +89,16 @@ class Compiled(Generic[P, R]):
     def __call__(self, *args: Any, **kwargs: Any) -> R:
         if is_nested():
             return self._f(*args, **kwargs)
-        return self._cache(Call(self._f, args, kwargs))  # type: ignore[no-any-return]
+        return self._cache(StepCall(self._f, args, kwargs))  # type: ignore[no-any-return]
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
     def __reduce__(self) -> Any:
         """A decorated function is pickled by its name. A copy of anything else is compiled afresh."""
-        return (
-            self._f.__qualname__
-            if inspect.isfunction(self._f) and _is_found_by_name(self)
-            else (compile, (self._f,))
-        )
+        if inspect.isfunction(self._f) and _is_found_by_name(self):
+            return self._f.__qualname__
+        return compile, (self._f,)
 
     @named
     def summary(self) -> str:
@@ -159,7 +157,7 @@ class _Run:
         self._results: Any = None
         self._written: dict[int, int] = {}  # for each argument that was written, the output with its values
 
-    def trace(self, call: Call, arguments: list[Array]) -> tuple[list[Array], Report]:
+    def trace(self, call: StepCall, arguments: list[Array]) -> tuple[list[Array], Report]:
         """Run the step, and return its outputs."""
         tracer = Tracer(trace := Trace(self._device, self.copies))
         try:
@@ -177,7 +175,7 @@ class _Run:
             self.script.refuse("it steps through a GradScaler, or draws random numbers outside any op")
         return arrays, tracer.report()
 
-    def _call(self, call: Call, arguments: list[Array], tracer: Tracer) -> list[Array]:
+    def _call(self, call: StepCall, arguments: list[Array], tracer: Tracer) -> list[Array]:
         """Call the step, and return the arrays that are to be its outputs."""
         trace = tracer.trace
         inputs = [
@@ -225,7 +223,7 @@ class _Run:
         _, words = recording.runtime_scalars(lambda: self.addresses[first : first + count], count, np.uint64)
         return [Slot(None if words is None else words[i : i + 1]) for i in range(count)]
 
-    def results(self, call: Call, arrays: list[Array]) -> Any:
+    def results(self, call: StepCall, arrays: list[Array]) -> Any:
         """Write back the arguments that the step has changed, and return its results."""
         for place, number in self._written.items():
             call.inputs[place].assign(arrays[number])
@@ -260,7 +258,7 @@ def _make_survivors_real(trace: Trace) -> bool:
     return False
 
 
-def _arguments(call: Call, is_unsafe: Callable[[Array], bool]) -> list[Array]:
+def _arguments(call: StepCall, is_unsafe: Callable[[Array], bool]) -> list[Array]:
     """Return the arguments' arrays, laid out as the kernels expect."""
     return [
         x._array
@@ -270,14 +268,14 @@ def _arguments(call: Call, is_unsafe: Callable[[Array], bool]) -> list[Array]:
     ]
 
 
-def _warm_up(reports: list[Report], call: Call) -> tuple[StepNotes, Any]:
-    earlier = reports[0].problem if reports else None  # which may take two runs to show
+def _warm_up(reports: list[Report], call: StepCall) -> tuple[StepNotes, Any]:
+    earlier = reports[0].problem if reports else None  # some problems show only in a second run
     notes, run, arrays = _run_traced(reports, call)
     reports[:] = [reports[0]._replace(problem=reports[0].problem or earlier)]
     return notes, run.results(call, arrays)
 
 
-def _run_traced(reports: list[Report], call: Call) -> tuple[StepNotes, _Run, list[Array]]:
+def _run_traced(reports: list[Report], call: StepCall) -> tuple[StepNotes, _Run, list[Array]]:
     notes, run = StepNotes(call.device, call.device == CPU), _Run(call.device, Copies.NOTHING)
     with notes.collecting():
         arrays, report = run.trace(call, _arguments(call, lambda _: False))
@@ -287,8 +285,8 @@ def _run_traced(reports: list[Report], call: Call) -> tuple[StepNotes, _Run, lis
     return notes, run, arrays
 
 
-def _record_on_host(reports: list[Report], call: Call, warm_up: StepNotes) -> Recorded:
-    """Unlike a GPU's, this recording does the call's work. Its first replay only gives the results."""
+def _record_on_host(reports: list[Report], call: StepCall, warm_up: StepNotes) -> Recorded:
+    """Record a step for a CPU. Unlike on a GPU that does the call's work, so the first replay does none."""
     before = checksums(warm_up.script.fixed)  # type: ignore[union-attr]
     notes, run, arrays = _run_traced(reports, call)
     first, script = [arrays], run.script
@@ -306,14 +304,14 @@ def _record_on_host(reports: list[Report], call: Call, warm_up: StepNotes) -> Re
     notes.script = run.script = Script()
     mine = threading.get_ident()
 
-    def replay(call: Call) -> Any:
+    def replay(call: StepCall) -> Any:
         is_first = first and threading.get_ident() == mine
         return run.results(call, first.pop() if is_first else again(_arguments(call, again.writes)))
 
     return Recorded(notes.guards_hold, replay)
 
 
-def _record(reports: list[Report], call: Call, warm_up: StepNotes) -> Recorded:
+def _record(reports: list[Report], call: StepCall, warm_up: StepNotes) -> Recorded:
     if call.device == CPU:
         return _record_on_host(reports, call, warm_up)
     run, arguments = _Run(call.device, warm_up.copies), _arguments(call, lambda _: False)
@@ -328,7 +326,7 @@ def _record(reports: list[Report], call: Call, warm_up: StepNotes) -> Recorded:
         return _record(reports, call, warm_up)
     is_unsafe = (lambda _: True) if run.copies == Copies.ALL else graph.writes
 
-    def replay(call: Call) -> Any:
+    def replay(call: StepCall) -> Any:
         given = _arguments(call, is_unsafe) if call.inputs else []
         arrays = list(itertools.starmap(xp.ndarray, run.outputs))
         run.addresses = list(map(address, given + arrays))

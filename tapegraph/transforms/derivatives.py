@@ -10,8 +10,8 @@ from tapegraph.ops.arrays.creation import eye, zeros
 from tapegraph.ops.arrays.joining import concatenate
 from tapegraph.ops.arrays.layout import as_contiguous, moveaxis
 from tapegraph.transforms.batch_rules import Batch
-from tapegraph.transforms.forward_mode import Carried, Taped
-from tapegraph.transforms.tracing import Trace
+from tapegraph.transforms.forward_mode import JacobianCall, JvpCall
+from tapegraph.transforms.recorded_calls import VjpCall
 from tapegraph.utils.contexts import without_collection
 from tapegraph.utils.trees import leaves_of, map_leaves
 
@@ -34,9 +34,9 @@ def grad(f: Function, argnums: Positions = 0, has_aux: bool = False) -> Function
 
     @functools.wraps(f)
     def gradient(*args: Any, **kwargs: Any) -> Any:
-        trace = _traced("grad", f, args, kwargs, argnums, has_aux)
-        gradients = _of_scalar(trace, argnums)
-        return trace.export((gradients, trace.aux) if has_aux else gradients)
+        call = _recorded("grad", f, args, kwargs, argnums, has_aux)
+        gradients = _of_scalar(call, argnums)
+        return call.export((gradients, call.aux) if has_aux else gradients)
 
     return gradient
 
@@ -46,15 +46,15 @@ def value_and_grad(f: Function, argnums: Positions = 0, has_aux: bool = False) -
 
     @functools.wraps(f)
     def both(*args: Any, **kwargs: Any) -> Any:
-        trace = _traced("grad", f, args, kwargs, argnums, has_aux)
-        value = trace.value()
-        return trace.export(((value, trace.aux) if has_aux else value, _of_scalar(trace, argnums)))
+        call = _recorded("grad", f, args, kwargs, argnums, has_aux)
+        value = call.value()
+        return call.export(((value, call.aux) if has_aux else value, _of_scalar(call, argnums)))
 
     return both
 
 
-def _traced(
-    name: str, f: Function, args: Any, kwargs: Any, argnums: Positions, has_aux: bool, kind: Any = Trace
+def _recorded(
+    name: str, f: Function, args: Any, kwargs: Any, argnums: Positions, has_aux: bool, kind: Any = VjpCall
 ) -> Any:
     positions = list(argnums) if isinstance(argnums, Sequence) else [argnums]
     if not all(-len(args) <= i < len(args) for i in positions):
@@ -62,8 +62,8 @@ def _traced(
     return kind(name, f, args, kwargs, [i % len(args) for i in positions], has_aux)
 
 
-def _of_scalar(trace: Trace, argnums: Positions) -> Any:
-    y = trace.output
+def _of_scalar(call: VjpCall, argnums: Positions) -> Any:
+    y = call.output
     if not isinstance(y, Tensor) or y.size != 1:
         got = f"shape {y.shape}" if isinstance(y, Tensor) else type(y).__name__
         cure = "pass has_aux=True for (value, aux)" if isinstance(y, tuple) else "sum it"
@@ -71,23 +71,23 @@ def _of_scalar(trace: Trace, argnums: Positions) -> Any:
     if y.dtype not in dtypes.FLOATS:
         cure = "; take its abs or its real part" if y.dtype.kind == "c" else ""
         raise TypeError(f"grad: expected the function to return a float, got {y.dtype}{cure}")
-    gradients = trace.pull([(y, None)], retain=False)
+    gradients = call.vjp([(y, None)], retain=False)
     return gradients if isinstance(argnums, Sequence) else gradients[0]
 
 
 def vjp(f: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
-    """`(f(*primals), pull)`, where `pull(cotangent)` gives a tuple with the gradient of each primal.
+    """`(f(*primals), pullback)`, where `pullback(cotangent)` gives a tuple with the gradient of each primal.
 
-    `pull` can be called many times. With `has_aux`, `f` returns `(value, aux)`, and `aux` comes third.
+    `pullback` can be called many times. With `has_aux`, `f` returns `(value, aux)`, and `aux` comes third.
     """
-    trace = Trace("vjp", f, primals, {}, list(range(len(primals))), has_aux)
+    call = VjpCall("vjp", f, primals, {}, list(range(len(primals))), has_aux)
 
-    def pull(cotangent: Any) -> Any:
-        pairs = _paired(trace.output, cotangent, "vjp: expected a cotangent", "the output")
-        return trace.export(trace.pull(pairs, retain=True))
+    def pullback(cotangent: Any) -> Any:
+        pairs = _paired(call.output, cotangent, "vjp: expected a cotangent", "the output")
+        return call.export(call.vjp(pairs, retain=True))
 
-    value, aux = trace.export((trace.value(), trace.aux))
-    return (value, pull, aux) if has_aux else (value, pull)
+    value, aux = call.export((call.value(), call.aux))
+    return (value, pullback, aux) if has_aux else (value, pullback)
 
 
 def jvp(
@@ -104,10 +104,11 @@ def jvp(
     """
     if not (isinstance(primals, tuple | list) and isinstance(tangents, tuple | list)):
         raise TypeError("jvp: expected a tuple of primals and a tuple of tangents, as in jvp(f, (x,), (v,))")
-    trace = Carried(
+    call = JvpCall(
         f, primals, lambda inputs: _paired(inputs, tangents, "jvp: expected tangents", "the primals"), has_aux
     )
-    return trace.export((trace.value(), trace.tangents(), *[trace.aux] * has_aux))  # type: ignore[no-any-return]
+    results = call.value(), call.tangents()
+    return call.export((*results, call.aux) if has_aux else results)  # type: ignore[no-any-return]
 
 
 def _paired(tree: Any, other: Any, expected: str, what: str) -> list[tuple[Tensor, Any]]:
@@ -138,8 +139,8 @@ def jacobian(
     @functools.wraps(f)
     @without_collection()
     def derivatives(*args: Any, **kwargs: Any) -> Any:
-        trace = _traced("jacobian", f, args, kwargs, argnums, has_aux, Taped)
-        inputs, outputs = leaves_of(trace.inputs), leaves_of(trace.output)
+        call = _recorded("jacobian", f, args, kwargs, argnums, has_aux, JacobianCall)
+        inputs, outputs = leaves_of(call.inputs), leaves_of(call.output)
         if bad := [y.dtype for y in outputs if y.dtype not in dtypes.INEXACT]:
             raise TypeError(f"jacobian: expected the function to return floats, got {bad[0]}")
         takes_complex, gives_complex = (any(x.dtype.kind == "c" for x in side) for side in (inputs, outputs))
@@ -149,10 +150,10 @@ def jacobian(
                 "If not, differentiate for the real and the imaginary part as two arguments"
             )
         is_tall = 2 * sum(x.size for x in inputs) < sum(y.size for y in outputs)
-        blocks = iter((_by_columns if is_tall and trace.can_push and not takes_complex else _by_rows)(trace))
-        wanted = trace.inputs if isinstance(argnums, Sequence) else trace.inputs[0]
-        found = map_leaves(lambda _: map_leaves(lambda _: next(blocks), wanted), trace.output)
-        return trace.export((found, trace.aux) if has_aux else found)
+        blocks = iter((_by_columns if is_tall and call.can_push and not takes_complex else _by_rows)(call))
+        wanted = call.inputs if isinstance(argnums, Sequence) else call.inputs[0]
+        found = map_leaves(lambda _: map_leaves(lambda _: next(blocks), wanted), call.output)
+        return call.export((found, call.aux) if has_aux else found)
 
     return derivatives
 
@@ -164,27 +165,30 @@ def hessian(
     return jacobian(jacobian(f, argnums, has_aux, holomorphic), argnums, has_aux, holomorphic)
 
 
-def _by_rows(trace: Taped) -> list[Tensor]:
-    """Return a block for each output and input."""
-    inputs, blocks = leaves_of(trace.inputs), []
-    for y in leaves_of(trace.output):
-        rows = _on_units(functools.partial(_row, trace, y), y, inputs, trace)
+def _by_rows(call: JacobianCall) -> list[Tensor]:
+    """Return the Jacobian's block for each output and input, by reverse mode."""
+    inputs, blocks = leaves_of(call.inputs), []
+    for y in leaves_of(call.output):
+        rows = _on_units(functools.partial(_row, call, y), y, inputs, call)
         blocks += [_block(own, y, x) for own, x in zip(rows, inputs, strict=True)]
     return blocks
 
 
-def _row(trace: Trace, y: Tensor, unit: Tensor) -> list[Tensor]:
-    of_real = leaves_of(trace.pull([(y, unit)], retain=True))
+def _row(call: VjpCall, y: Tensor, unit: Tensor) -> list[Tensor]:
+    of_real = leaves_of(call.vjp([(y, unit)], retain=True))
     if y.dtype.kind != "c":
         return of_real
-    of_imag = leaves_of(trace.pull([(y, unit * 1j)], retain=True))
+    of_imag = leaves_of(call.vjp([(y, unit * 1j)], retain=True))
     return [a.conj() if a.dtype.kind == "c" else a + 1j * b for a, b in zip(of_real, of_imag, strict=True)]
 
 
-def _by_columns(trace: Taped) -> list[Tensor]:
-    """Each input has passes of its own, or an infinite slope for one would put NaN in the others' columns."""
-    inputs, outputs = leaves_of(trace.inputs), leaves_of(trace.output)
-    columns = [_on_units(functools.partial(trace.push, x), x, outputs, trace) for x in inputs]
+def _by_columns(call: JacobianCall) -> list[Tensor]:
+    """Like `_by_rows`, in forward mode.
+
+    Each input has passes of its own, or an infinite slope for one would put NaN in the others' columns.
+    """
+    inputs, outputs = leaves_of(call.inputs), leaves_of(call.output)
+    columns = [_on_units(functools.partial(call.jvp, x), x, outputs, call) for x in inputs]
     return [
         _block(moveaxis(own[i], 0, -1), y, x)
         for i, y in enumerate(outputs)
@@ -192,12 +196,12 @@ def _by_columns(trace: Taped) -> list[Tensor]:
     ]
 
 
-def _on_units(linear: Function, source: Tensor, targets: list[Tensor], trace: Taped) -> list[Tensor]:
+def _on_units(linear: Function, source: Tensor, targets: list[Tensor], call: JacobianCall) -> list[Tensor]:
     """Apply a pass to a unit vector for each element of the source, and stack what each target gets."""
     total, chunks = source.size, []
     if not total:
         return [zeros((0, *x.shape), x.dtype, x.device) for x in targets]
-    step = 1 if total == 1 else max(MAX_CHUNK_BYTES // max(trace.peak_bytes, 1), 1)
+    step = 1 if total == 1 else max(MAX_CHUNK_BYTES // max(call.peak_bytes, 1), 1)
     for start in range(0, total, step):
         count = min(step, total - start)
         units = eye(count, total, k=start, dtype=source.dtype, device=source.device).reshape(

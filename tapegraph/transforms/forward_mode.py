@@ -39,18 +39,18 @@ from tapegraph.ops.elementwise import complex_numbers
 from tapegraph.ops.elementwise.rules import Rule, flat, same
 from tapegraph.ops.matrices import linalg
 from tapegraph.ops.stats import reductions
-from tapegraph.transforms import tracing
+from tapegraph.transforms import recorded_calls
 from tapegraph.transforms.batch_rules import Batch, key_of
 from tapegraph.transforms.batching import whole_of
-from tapegraph.transforms.tracing import IdleGraph, Pairs, Seeds, Trace, private_graph, pulled
+from tapegraph.transforms.recorded_calls import IdleGraph, Pairs, Seeds, VjpCall, gradients_of, private_graph
 from tapegraph.utils.errors import BAD_INPUT
 from tapegraph.utils.trees import leaves_of, map_leaves
 
-_PERIOD = 61
+_PERIOD = 61  # of an arbitrary cotangent's values; a prime, so that no axis lines up with it
 
 
 class Rerun(NamedTuple):
-    """What the rule of a linear op or a product needs besides its record."""
+    """The function that gives a linear op's or a product's tangent, and the op's own arguments."""
 
     rule: Callable[..., Any]
     args: Sequence[Any]
@@ -209,7 +209,7 @@ class Tangents:
             incoming = dict(zip(outputs, cotangents, strict=True))
             gradients = backpropagate(graph, incoming, retain=True, skips_views=False)
         seeds = [(gradients[node]._own_node(), t) for node, t in given.items() if node in gradients]
-        return pulled(back, seeds, nodes, self._count)
+        return gradients_of(back, seeds, nodes, self._count)
 
 
 def _is_float(node: Node) -> bool:
@@ -217,7 +217,10 @@ def _is_float(node: Node) -> bool:
 
 
 def _arbitrary(node: Node) -> Tensor:
-    """Return a cotangent. Any gives a pull's derivative, but zeros would pass every check in it."""
+    """Return a cotangent for `_transposed`.
+
+    A closure is linear, so any will do. But zeros would slip past its checks, such as that of `eigh`.
+    """
     turn, size = 1 + 0.7j if node.dtype.kind == "c" else 1, math.prod(node.shape)
     line = tensor(turn * np.sin(np.arange(1, min(size, _PERIOD) + 1)), node.dtype, node.device)
     if size > _PERIOD:
@@ -246,12 +249,12 @@ _LINEAR: list[Any] = [
     *(joining._concatenate, joining._split, joining._stack, joining.unstack),
     *(layout.as_contiguous, layout.astype, layout.broadcast_to, layout.copy, layout.flip, layout.permute),
     *(layout.reshape, layout.to, parts._add_at, parts._setitem, parts.arrange, parts.getitem, parts.scatter),
-    *(reductions.cumsum, reductions.mean, reductions.sum, tracing._identity, tracing._own_copy),
+    *(reductions.cumsum, reductions.mean, reductions.sum, recorded_calls._identity, recorded_calls._own_copy),
 ]
 _RULES = {key_of(op._definition): op for op in (*_LINEAR, *_PRODUCTS)} | {("parts", "view"): _view}
 
 # Their closures look at which parts of the gradient are 0, to see whether an arbitrary choice matters.
-_CHOOSING = {("factors", name) for name in ("eig", "eigh", "svd")}
+_WITH_ARBITRARY_PHASES = {("factors", name) for name in ("eig", "eigh", "svd")}
 
 
 def _prepared(record: Record, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Rerun | None, bool]:
@@ -259,7 +262,9 @@ def _prepared(record: Record, args: Sequence[Any], kwargs: dict[str, Any]) -> tu
     definition, state = record._definition, local.state
     key = key_of(definition) if definition.is_built_in else None
     # Under `strong_zero`, what an op passes on depends on the gradient that comes from later ones.
-    must_wait = not definition.is_higher_order or key in _CHOOSING or state.closure_filter is not None
+    must_wait = (
+        not definition.is_higher_order or key in _WITH_ARBITRARY_PHASES or state.closure_filter is not None
+    )
     if (rule := _RULES.get(key)) is None:  # type: ignore[arg-type]
         return None, must_wait
     if rule not in _PRODUCTS:  # so the operands need not stay alive
@@ -276,7 +281,7 @@ def _graphs_for_tangents(graphs: tuple[Graph, ...]) -> tuple[Graph, ...]:
     return graphs if graphs or local.state.tracer is None else (IdleGraph(is_for_tangents=True),)
 
 
-class _CarryingGraph(Graph):
+class _JvpGraph(Graph):
     """Pushes each record as it comes. Its tape holds only those that wait."""
 
     _keeps_tape = False
@@ -298,10 +303,10 @@ class _CarryingGraph(Graph):
             state.graphs = graphs
 
 
-class Carried(Trace):
-    """A call that carries tangents. `pair` gives each of the inputs with its own."""
+class JvpCall(VjpCall):
+    """A call that carries tangents. `pair` takes the inputs, and gives each with its tangent."""
 
-    graph: _CarryingGraph
+    graph: _JvpGraph
 
     def __init__(
         self, f: Callable[..., Any], primals: Sequence[Any], pair: Callable[[Any], Pairs], has_aux: bool
@@ -310,7 +315,7 @@ class Carried(Trace):
         super().__init__("jvp", f, primals, {}, list(range(len(primals))), has_aux)
 
     def _new_graph(self) -> Graph:
-        return _CarryingGraph()
+        return _JvpGraph()
 
     def _begin(self, given: list[Any], positions: list[int]) -> Graph:
         graph: Any = super()._begin(given, positions)
@@ -322,7 +327,7 @@ class Carried(Trace):
         return graph  # type: ignore[no-any-return]
 
     def tangents(self) -> Any:
-        """Return those of `output`."""
+        """Return the tangents of `output`, in the same containers."""
         found = self.linear_map(
             lambda _, nodes, __: self.graph.tangents.finish(nodes), [], leaves_of(self.output)
         )
@@ -330,7 +335,7 @@ class Carried(Trace):
         return map_leaves(lambda _: next(each), self.output)
 
 
-class _NotingGraph(Graph):
+class _JacobianGraph(Graph):
     """Keeps a tape, and what it takes to push each record later."""
 
     def __init__(self) -> None:
@@ -343,13 +348,13 @@ class _NotingGraph(Graph):
         self.notes.append(_prepared(record, args, kwargs))
 
 
-class Taped(Trace):
+class JacobianCall(VjpCall):
     """A call whose tape can be run in both directions, any number of times."""
 
-    graph: _NotingGraph
+    graph: _JacobianGraph
 
     def _new_graph(self) -> Graph:
-        return _NotingGraph()
+        return _JacobianGraph()
 
     @property
     def can_push(self) -> bool:
@@ -377,11 +382,11 @@ class Taped(Trace):
                 total -= live.pop(node, 0) if self._last_uses[node] is record else 0
         return peak
 
-    def push(self, x: Tensor, tangent: Tensor) -> list[Tensor]:
+    def jvp(self, x: Tensor, tangent: Tensor) -> list[Tensor]:
         """Return the tangent of each leaf of `output`, given that of one leaf of `inputs`."""
-        return self.linear_map(self._pushed, [(x, tangent)], leaves_of(self.output))
+        return self.linear_map(self._tangents_of, [(x, tangent)], leaves_of(self.output))
 
-    def _pushed(self, seeds: Seeds, nodes: list[Node], count: int | None) -> list[Tensor]:
+    def _tangents_of(self, seeds: Seeds, nodes: list[Node], count: int | None) -> list[Tensor]:
         tangents, last = Tangents(count, Graph()), self._last_uses
         tangents.known.update(seeds)
         with setting("graphs", _graphs_for_tangents(local.state.graphs)):

@@ -1,4 +1,4 @@
-"""`HostReplay`: what `Replay` is to a GPU, for a compiled step on a CPU."""
+"""`HostReplay`: replays a compiled step on a CPU, as `Replay` does on a GPU."""
 
 import threading
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from tapegraph.transforms.step_notes import StepNotes
 
 
 class HostReplay:
-    """Made just after a traced run that gave those `outputs`. It may raise `Unplayable`.
+    """The replay of a traced run that has just given `outputs`. Making it may raise `Unplayable`.
 
     The script's arguments are the step's, and then the `.grad` of each of the leaves `gradients_in`.
     """
@@ -21,7 +21,7 @@ class HostReplay:
     def __init__(
         self, script: Script, notes: StepNotes, gradients_in: Sequence[Tensor], outputs: Sequence[Array]
     ) -> None:
-        older = [(x, kind) for tensor, _, kind in notes.tensors.values() if (x := tensor()) is not None]
+        older = notes.first_kinds()
         written = [view.of for step in script.steps for view in step.writes if type(view.of) is not Slot]
         self._written = {id(owner_of(array, is_real=True)) for array in written}
         of_tensors = {id(owner_of(x._array, is_real=True)) for x, _ in older}
@@ -38,8 +38,8 @@ class HostReplay:
             raise Unplayable("it sets a gradient to an array from elsewhere")
         script.freeze_constants(lambda array: id(owner_of(array, is_real=True)) in of_tensors)
         self._player, self._count = Player(script, list(map(script.view, results))), len(outputs)
-        self._modes = [(each, each.training) for each, mode in notes.modes.values() if each.training != mode]
-        self._kinds = [(x, x._kind) for x, kind in older if x._kind != kind]
+        self._modes = notes.changed_modes()
+        self._kinds = notes.changed_kinds()
         self._storages = list({id(x): x for x in map(storage.storage_of, written)}.values())
         self._lock = threading.Lock()
 

@@ -1,6 +1,7 @@
-"""Notes the forwards and closures of ops that are not fused in a CPU's script, for a replay to call.
+"""Adds the forwards and closures of ops that are not fused to a CPU's script, for a replay to call.
 
-A replayed forward gives new closures, and the replay of a closure's call takes its namesake among those.
+A replayed forward returns new closures. The replay of a backward call takes the one at the same place among
+them.
 """
 
 import contextlib
@@ -24,12 +25,12 @@ class _Hole:
 
 
 class _Forward:
-    """`closures` has those of its last replay, until the `step`'s readers have all been called."""
+    """One noted forward. It holds its last replay's `closures` until its `step`'s readers have all run."""
 
     def __init__(self) -> None:
         self.step: Any = None
         self.closures: list[Any] = []
-        self.count = self.left = 0  # of the readers
+        self.count = self.left = 0  # the readers: all of them, and those that have yet to run
 
 
 class OpaqueCalls:

@@ -66,7 +66,7 @@ def is_tensor(value: Any) -> bool:
 
 
 def _is_lent(value: Any) -> bool:
-    """Return whether the function gets this tensor itself. Inside `vmap` a write could not be undone."""
+    """Return whether the function gets this very tensor. Inside `vmap` it gets a copy, as no undo works."""
     return is_tensor(value) and local.state.batch is None
 
 

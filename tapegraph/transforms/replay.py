@@ -33,22 +33,18 @@ class Replay:
         for leaf, array in self._gradients_in:
             leaf._grad = Tensor(array)
         self._notes = notes = StepNotes(device)
-        notes.run.host_scalars, notes.run.device_scalars = (
-            np.zeros(words, np.uint64),
-            xp.empty(words, np.uint64),
-        )
+        notes.run.host_scalars = np.zeros(words, np.uint64)
+        notes.run.device_scalars = xp.empty(words, np.uint64)
         try:
             self.results = self._record(lambda: call(self._inputs), xp)
             self._gradients_out = [
                 (leaf, None if leaf._grad is None else leaf._grad._array)
                 for leaf, _, _ in notes.gradients.values()
             ]
-            self._modes = [
-                (module, module.training) for module, mode in notes.modes.values() if module.training != mode
-            ]
-            self._kinds = [(x, x._kind) for x, kind in _kinds(notes) if x._kind != kind]
+            self._modes = notes.changed_modes()
+            self._kinds = notes.changed_kinds()
         finally:
-            for x, kind in _kinds(notes):
+            for x, kind in notes.first_kinds():
                 x._own_node().kind = kind
             for leaf, first in notes.first_gradients + before:
                 leaf._grad = first
@@ -129,10 +125,6 @@ class Replay:
         for effect in run.effects:
             effect()
         return self.results
-
-
-def _kinds(notes: StepNotes) -> list[tuple[Tensor, int]]:
-    return [(x, kind) for tensor, _, kind in notes.tensors.values() if (x := tensor()) is not None]
 
 
 def _copy_into(array: Array, to: Array) -> None:

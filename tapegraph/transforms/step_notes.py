@@ -80,6 +80,18 @@ class StepNotes(Listener):
                 return False
         return self._hooks == hooks.lasting and all(map(operator.call, self.run.guards))
 
+    def first_kinds(self) -> list[tuple[Tensor, int]]:
+        """Return each older tensor that is still alive, with the kind that it had when the step found it."""
+        return [(x, kind) for tensor, _, kind in self.tensors.values() if (x := tensor()) is not None]
+
+    def changed_kinds(self) -> list[tuple[Tensor, int]]:
+        """Return the tensors whose `requires_grad` the step changed, each with its new kind."""
+        return [(x, x._kind) for x, kind in self.first_kinds() if x._kind != kind]
+
+    def changed_modes(self) -> list[tuple[Any, bool]]:
+        """Return the modules whose mode the step changed, each with its new mode."""
+        return [(module, module.training) for module, mode in self.modes.values() if module.training != mode]
+
     def on_use(self, x: Tensor) -> None:
         if (x._device != CPU or self._replays_cpu) and x._device not in devices.virtual_devices:
             self.run.devices.add(x._device)

@@ -29,7 +29,7 @@ from tapegraph.engine.record import Definition, Record
 from tapegraph.engine.state import Listener, local
 from tapegraph.engine.tensor import Tensor
 from tapegraph.transforms.opaque_calls import OpaqueCalls
-from tapegraph.transforms.tracing import IdleGraph
+from tapegraph.transforms.recorded_calls import IdleGraph
 from tapegraph.utils import source
 from tapegraph.utils.trees import leaves_of, map_leaves
 
@@ -37,9 +37,11 @@ MAX_OPS = 100_000  # in one call, without those of backward passes and of tangen
 # Where the thread is: outside any op, inside a fusible one, or inside an opaque one.
 OUTSIDE, FUSIBLE, OPAQUE = range(3)
 
-# The ops of these modules are fusible, but for those that are named.
+# The ops of these modules are fusible, except those listed with each.
 _FUSIBLE = {
-    **dict.fromkeys(("engine.backward", "engine.graph", "transforms.tracing", "ops.custom.fusion"), ()),
+    **dict.fromkeys(
+        ("engine.backward", "engine.graph", "transforms.recorded_calls", "ops.custom.fusion"), ()
+    ),
     **{f"ops.arrays.{name}": () for name in ("arranging", "joining", "parts")},
     **{
         f"ops.elementwise.{name}": ()
@@ -88,7 +90,7 @@ class Tracer(Listener, state.Tracer):
         if self.place != OUTSIDE:
             return functools.partial(self._call, definition, tensors, None)
         frame = source.users_frame(sys._getframe())
-        if local.state.graphs or not local.state.in_backward:  # or it helps the closure that has just run
+        if local.state.graphs or not local.state.in_backward:  # otherwise it is part of the last closure
             self._begin(Origin(definition.name, frame.f_code.co_filename, frame.f_lineno, False, new_key()))
         is_raw = all(map(self.is_raw, tensors)) and _is_array_call(frame, is_operator)
         return functools.partial(self._call, definition, tensors, is_raw)
@@ -115,9 +117,8 @@ class Tracer(Listener, state.Tracer):
         **kwargs: Any,
     ) -> Any:
         origin, graphs = self.trace.builder.origin, local.state.graphs
-        traced = (
-            _traced if definition.is_built_in else _traced.__wrapped__
-        )  # a cache would keep a user's closures
+        # A user's op bypasses the cache, which would keep its closures alive.
+        traced = _traced if definition.is_built_in else _traced.__wrapped__
         result = traced(definition)(*args, **kwargs)
         results = [y for y in leaves_of(result) if isinstance(y, Tensor)]
         if self._place_of(definition) == OPAQUE and self._keeps_results(definition):
@@ -304,7 +305,7 @@ class Tracer(Listener, state.Tracer):
     # Events
 
     def on_write(self, array: Array) -> None:
-        if type(array) is not LazyArray:  # whose own writes see to this
+        if type(array) is not LazyArray:  # a lazy array's write does this itself
             self.trace.reads.before_write(array)
             if self.trace.device == CPU:
                 self.trace.script.on_write(array)
@@ -318,9 +319,7 @@ class Tracer(Listener, state.Tracer):
         if is_older and leaf._device == self.trace.device == CPU and self.trace.script.running is None:
             leaf._grad = Tensor(lazy.argument(self.trace, leaf._grad._array, None))  # type: ignore[union-attr]
             self.gradients_in.append(leaf)
-            with (
-                self.trace.script.fetching()
-            ):  # alone, since backward has yet to set the other leaves' totals
+            with self.trace.script.fetching():  # only this one: the other leaves' totals are not yet set
                 make_real([leaf._grad])
         if is_read and leaf._grad is not None and type(leaf._grad._array) is LazyArray:
             self._leaves[id(leaf)] = leaf

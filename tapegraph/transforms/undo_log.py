@@ -90,7 +90,7 @@ class UndoLog(Listener):
 
 
 def put_back(array: Array, values: Array) -> None:
-    """Write old values into any array. No closure is spoiled by it."""
+    """Write old values into any array. Closures that keep its present values get copies first."""
     storage.before_write([array], preserves=True)
     with devices.use(devices.device_of(array)):
         target = writable_alias(array)

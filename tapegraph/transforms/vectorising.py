@@ -12,7 +12,7 @@ from tapegraph.engine.tensor import Tensor
 from tapegraph.ops import checks
 from tapegraph.ops.arrays.layout import as_contiguous, moveaxis
 from tapegraph.transforms.batch_rules import Batch
-from tapegraph.transforms.tracing import Call
+from tapegraph.transforms.recorded_calls import RecordedCall
 from tapegraph.utils.trees import leaves_of, map_leaves
 
 
@@ -52,7 +52,7 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
             return _with_leaves(output, [_stacked(batch, y, axis) for y, axis in pairs])
 
         vars(run)["_is_differentiable"] = vars(mapped)["_is_differentiable"]
-        call = Call("vmap", run, [moving, shared], {}, [0], has_aux=False)
+        call = RecordedCall("vmap", run, [moving, shared], {}, [0], has_aux=False)
         made = zip(leaves_of(call.output), _axes_of(call.output, out_axes, "out_axes"), strict=True)
         call.fresh = {y._key for y, axis in made if axis is not None}
         return call.export(call.output)

@@ -25,9 +25,9 @@ from tapegraph.compiler.cpu.source import LENGTH, Source
 from tapegraph.compiler.families import HOLE, Hole, Literals
 
 INSTALL = 'pip install "tapegraph[cpu]"'
-_WORTH_A_THREAD = 150_000  # of a source's cost
+_WORTH_A_THREAD = 150_000  # the least `Source.cost` for each thread
 _WORTH_OPTIMISING = 8000  # below this cost a kernel takes a microsecond or two anyway
-_PATIENCE = 400  # looks for work, which take about 0.2 ms
+_SPINS = 400  # times that a helper polls for work before it sleeps: about 0.2 ms
 
 _next_number = itertools.count().__next__
 _lock = threading.RLock()  # LLVM's context is not for two threads at once
@@ -62,7 +62,7 @@ _kept_machine = functools.cache(_machine)
 
 @functools.cache
 def _engine() -> Any:
-    """Return what holds all the compiled code. It takes a machine for its own."""
+    """Return LLVM's execution engine, which holds all the compiled code. It needs a machine of its own."""
     return _binding().create_mcjit_compiler(_binding().parse_assembly(""), _machine(0))
 
 
@@ -165,7 +165,7 @@ def _compiled(family: Any, literals: Literals) -> tuple[int, str]:
 
 
 def thread_count() -> int:
-    """Return how many threads a kernel may use: `OMP_NUM_THREADS`, or the cores that this process may."""
+    """Return how many threads a kernel may use: `OMP_NUM_THREADS`, or else this process's cores."""
     named = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return max(1, int(named)) if named.isdecimal() else cores
@@ -190,7 +190,7 @@ class _Pool:
 
     def _helper(self, number: int, alarm: threading.Lock) -> None:
         while alarm.acquire():
-            self._help(self._address, number, _PATIENCE)
+            self._help(self._address, number, _SPINS)
 
     def run(self, start: int, stop: int, threads: int) -> None:
         threads = min(threads, self._threads)

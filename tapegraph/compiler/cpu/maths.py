@@ -1,4 +1,4 @@
-"""exp, log and their kin for whole vectors, within 4 in the last place. The C library has only scalar ones.
+"""Vectorised exp, log, sin and related functions, accurate to 4 ulp. The C library's are scalar.
 
 Each brings its argument near 0 by an identity, and sums a series there.
 """
@@ -38,7 +38,7 @@ def from_library(name: str, *given: Lanes) -> Lanes:
 
 
 def _polynomial(x: Lanes, coefficients: Sequence[float]) -> Lanes:
-    """The constant term comes first."""
+    """Evaluate a polynomial whose coefficients begin with the constant term."""
     return functools.reduce(
         lambda y, c: y.call("fmuladd", x, c), coefficients[-2::-1], x.like(coefficients[-1])
     )
@@ -80,7 +80,7 @@ def _exp_parts(x: Lanes) -> tuple[Lanes, Lanes]:
 def exp(x: Lanes) -> Lanes:
     info = np.finfo(x.dtype)
     least = (info.minexp - info.nmant - 2) * math.log(2)
-    # A result that is to be 0 is not computed, because rounding towards it takes a processor very long.
+    # A result that is to be 0 is not computed, because subnormal arithmetic is very slow.
     p, n = _exp_parts(where(is_zero := x < least, 0, where(x > info.maxexp, info.maxexp, x)))
     y = (p + 1) * _power_of_two(half := n >> 1, x.dtype) * _power_of_two(n - half, x.dtype)
     return where(is_zero, 0, y)

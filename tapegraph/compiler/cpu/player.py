@@ -24,7 +24,7 @@ _LINE = 64  # bytes
 
 
 class Unplayable(Exception):
-    """Its message says why."""
+    """Raised for a script that cannot be replayed. The message says why."""
 
 
 def aligned(count: int) -> Array:
@@ -93,7 +93,10 @@ def _simplified(script: Script, results: list[View]) -> tuple[list[Step], list[V
 
 
 class Player:
-    """It has one set of buffers, so one thread at a time may call it. Its `results` lie in new memory."""
+    """Replays a script, and returns its `results` in new memory.
+
+    It has one set of buffers, so one thread at a time may call it.
+    """
 
     def __init__(self, script: Script, results: list[View]) -> None:
         steps, results = _simplified(script, results)
@@ -126,9 +129,8 @@ class Player:
         )
         for n, step in enumerate(steps):
             for slot in filter(None, step.outputs) if type(step.work) is Launch else ():
-                if last[slot] < len(
-                    steps
-                ):  # the buffer that was freed last is the likeliest to be in a cache
+                if last[slot] < len(steps):
+                    # The buffer that was freed last is the likeliest to be in a cache.
                     self._buffers[slot] = (free[_bytes(slot)] or [aligned(_bytes(slot))]).pop()
                     ending[last[slot]].append(self._buffers[slot])
             for buffer in ending.pop(n, ()):

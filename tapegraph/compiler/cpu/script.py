@@ -28,7 +28,7 @@ from tapegraph.compiler.cpu.jit import Launch
 
 @dataclass(eq=False, slots=True)
 class Slot:
-    """It has the layout of the first array that was seen in it. `same_as` replaces a needless copy."""
+    """Memory that each run makes anew, laid out as its first array. `same_as` replaces a needless copy."""
 
     start: int  # that array's address in the traced run
     layout: Layout
@@ -51,7 +51,7 @@ class View(NamedTuple):
 
     @property
     def memory(self) -> object:
-        """What tells whether two views may overlap."""
+        """A key that is equal for two views if they may overlap."""
         return self.of if type(self.of) is Slot else id(owner_of(self.of, is_real=True))
 
 
@@ -68,7 +68,7 @@ class Step:
 
 
 class Script:
-    """`outline` and `fixed` have what two runs must agree on, if either is to stand for all later ones."""
+    """The steps of one run. Two runs must agree on `outline` and `fixed` before either is replayed."""
 
     def __init__(self) -> None:
         self.steps: list[Step] = []

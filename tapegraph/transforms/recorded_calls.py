@@ -1,4 +1,8 @@
-"""One recorded call of a function, from which the transforms take its derivatives."""
+"""One recorded call of a function, from which the transforms take its derivatives.
+
+`RecordedCall` copies the arguments and runs the function, which is all that `vmap` needs. `VjpCall` adds a
+private graph and its backward pass. forward_mode.py extends that for `jvp` and `jacobian`.
+"""
 
 import contextlib
 import functools
@@ -32,10 +36,12 @@ from tapegraph.utils.trees import leaves_of, map_leaves
 
 Pairs = Iterable[tuple[Tensor, Any]]
 Seeds = list[tuple[Node, Tensor]]
-LinearMap = Callable[[Seeds, list[Node], int | None], list[Tensor]]  # the arguments are those of `pulled`
+LinearMap = Callable[
+    [Seeds, list[Node], int | None], list[Tensor]
+]  # the arguments are those of `gradients_of`
 
 
-class Call:
+class RecordedCall:
     """A call of `f` on copies of its arguments, inside a graph that tracks nothing from outside."""
 
     def __init__(
@@ -59,7 +65,7 @@ class Call:
         self._differentiated = (
             [x for x in differentiated if isinstance(x, Tensor)] if local.state.tracer else []
         )
-        is_numpy_code = local.state.is_numpy_code or _are_numpys(differentiated, others)
+        is_numpy_code = local.state.is_numpy_code or _is_numpy_call(differentiated, others)
 
         def record(*args: Any, **kwargs: Any) -> Any:
             return self._record(f, args, kwargs, positions, device, is_numpy_code)
@@ -84,7 +90,7 @@ class Call:
         device: str | None,
         is_numpy_code: bool,
     ) -> Any:
-        """Call `f` on a new graph, and on copies of the arguments at `positions`."""
+        """RecordedCall `f` on a new graph, and on copies of the arguments at `positions`."""
         given, state = list(args), local.state
         for i in set(positions):
             given[i] = map_leaves(functools.partial(_copied, device), args[i])
@@ -120,7 +126,7 @@ class Call:
         )
 
 
-class Trace(Call):
+class VjpCall(RecordedCall):
     """A call whose graph tracks only the arguments at `positions`. `inputs` stands for those.
 
     Inside `vmap`, each member gets those arguments as its own. The graph then records the plain tensors
@@ -154,12 +160,12 @@ class Trace(Call):
     def value(self) -> Any:
         return map_leaves(_identity, self.output)
 
-    def pull(self, cotangents: Pairs, retain: bool) -> Any:
+    def vjp(self, cotangents: Pairs, retain: bool) -> Any:
         """Return the gradients of `inputs`, given outputs with their incoming gradients, or None for 1."""
         seeds = [(y, seed_for(y, cotangent, self._name)) for y, cotangent in cotangents]
         missed = self._missed() if local.state.graphs else []
         gradients = self.linear_map(
-            functools.partial(pulled, self.graph, retain=retain), seeds, leaves_of(self.inputs)
+            functools.partial(gradients_of, self.graph, retain=retain), seeds, leaves_of(self.inputs)
         )
         self.fresh = {gradient._key for gradient in gradients}
         found = iter([_incomplete(each, missed) for each in gradients] if missed else gradients)
@@ -175,7 +181,9 @@ class Trace(Call):
         if own is None and batch is None:
             return run([(x._own_node(), seed) for x, seed in seeds], [x._own_node() for x in targets], None)
         if own is not None and (batch is None or own not in batch.levels):
-            raise RuntimeError(f"{self._name}: the function ran inside a vmap that has ended; pull inside it")
+            raise RuntimeError(
+                f"{self._name}: the function ran inside a vmap that has ended; call this there"
+            )
         assert batch is not None
         seeds, depth = list(seeds), len(own.levels) if own else 0
         if not any(level.batches(seed) for level in batch.levels[depth:] for _, seed in seeds):
@@ -194,7 +202,7 @@ class Trace(Call):
         return found if batch is None else list(map(batch.raised, found))
 
     def _missed(self) -> list[Tensor]:
-        """Return what the closures hold that a graph tracks now, though it did not record the function."""
+        """Return the tensors that the closures hold, and that a graph tracks which opened after the call."""
         late = [g for g in local.state.graphs if g._key not in self._around and type(g) is not IdleGraph]
         held = held_by([record.backward for record in self.graph.tape], {}) if late else ()
         return [x for _, x in held if x is not None and any(graph._tracks(x._own_node()) for graph in late)]
@@ -215,12 +223,12 @@ def private_graph() -> Graph:
     return graph
 
 
-def pulled(
+def gradients_of(
     graph: Graph, seeds: Seeds, nodes: list[Node], count: int | None, retain: bool = True
 ) -> list[Tensor]:
     """Return the gradients of `nodes`, in memory of their own. With a `count`, do that many passes."""
     if count is not None:
-        return _pulled_together(graph, seeds, nodes, count)
+        return _batched_gradients_of(graph, seeds, nodes, count)
     totals: dict[Node, Tensor] = {}
     for node, seed in seeds:
         totals[node] = totals[node] + seed if node in totals else seed
@@ -234,11 +242,13 @@ def _taken(totals: dict[Node, Tensor], node: Node) -> Tensor:
     return totals[node] if local.state.batch is None and is_unshared(totals, node) else totals[node].copy()
 
 
-def _pulled_together(graph: Graph, seeds: Seeds, nodes: list[Node], count: int) -> list[Tensor]:
+def _batched_gradients_of(graph: Graph, seeds: Seeds, nodes: list[Node], count: int) -> list[Tensor]:
     """Do one pass on batched gradients, or one for each if a closure needs real arrays."""
 
     def one_pass(*given: Tensor) -> list[Tensor]:
-        return pulled(graph, [(node, x) for (node, _), x in zip(seeds, given, strict=True)], nodes, None)
+        return gradients_of(
+            graph, [(node, x) for (node, _), x in zip(seeds, given, strict=True)], nodes, None
+        )
 
     if count > 1 and all(record._definition.is_higher_order for record in graph.tape):
         # Whatever is wrong apart from the batch raises again below.
@@ -280,8 +290,11 @@ def _as_double(x: Any) -> Any:
     return np.asarray(x)[()] if type(x) in (float, complex) else x
 
 
-def _are_numpys(differentiated: list[Any], others: list[Any]) -> bool:
-    """Return whether these are the arguments of NumPy code. Floats beside nothing but tensors are not."""
+def _is_numpy_call(differentiated: list[Any], others: list[Any]) -> bool:
+    """Return whether the function counts as NumPy code, in which `x += v` writes in place.
+
+    It does unless a differentiated argument is a tensor, or all the array arguments are tensors.
+    """
     if any(map(own_copies.is_tensor, differentiated)):
         return False
     kinds = {own_copies.is_tensor(x) for x in differentiated + others if hasattr(x, "dtype")}
@@ -296,7 +309,7 @@ def _incomplete(gradient: Tensor, missed: list[Tensor]) -> Result:
     def refuse(_: Tensor) -> None:
         raise RuntimeError(
             "vjp: the function ran before this graph opened, so what it closes over would get only part "
-            "of its gradient. Call tg.vjp inside the graph, or use detach() of those tensors"
+            "of its gradient. RecordedCall tg.vjp inside the graph, or use detach() of those tensors"
         )
 
     return Tensor(gradient._array), (lambda gy: gy, refuse)
