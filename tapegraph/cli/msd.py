@@ -142,6 +142,7 @@ def _add_prediction(add: Callable[..., Any]) -> None:
         help="gets a result for each file (default: %(default)s)",
     )
     add("--overwrite", action="store_true", help="replace results that are there")
+    add("--skip-existing", action="store_true", help="keep results that are there, and do the other inputs")
     add("--format", choices=("same", "tiff"), help="the input's, or plain TIFF pages (default: %(default)s)")
     add(
         "--float",

@@ -270,7 +270,7 @@ def test_grey_that_is_stored_as_colour_suits_a_grey_model(run):
     save_indexed("in/a.png", GREY, np.repeat(np.arange(256), 3)), save("in/b.png", np.dstack([GREY] * 3))
     save("in/c.png", COLOUR)
     net = new_model()
-    with pytest.raises(SystemExit, match=r"no result for c\.png: .* has 3 channels, instead of 1"):
+    with pytest.raises(SystemExit, match=r"no result for c\.png:\n.* has 3 channels, instead of 1"):
         run("predict net in")
     assert_close(inputs_of("msd-results"), net([[GREY]] * 2), 1e-5)
 

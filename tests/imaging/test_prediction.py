@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import sys
+import time
 from pathlib import Path
 
 import h5py
@@ -94,15 +95,15 @@ def test_it_goes_past_a_bad_file_and_never_writes_on_an_input(run):
     Path("in/1.tif").write_text("no image")
     Path("in/2.tif").write_bytes(Path("in/2.tif").read_bytes()[:-99] + bytes(99))
     new_model()
-    with pytest.raises(SystemExit, match=r"no result for 1\.tif, 2\.tif: cannot read in/1\.tif"):
+    with pytest.raises(SystemExit, match=r"for 1\.tif, 2\.tif:\n  cannot read in/1.*\n  cannot read in/2"):
         run("predict net in")
-    assert sorted(os.listdir("msd-results")) == ["0.tif", "3.tif"]
+    assert sorted(os.listdir("msd-results")) == [".in.unfinished", "0.tif", "3.tif"]
     with pytest.raises(SystemExit, match=r"0\.tif exists"):
-        run("predict net in")
+        run("predict net in --float")
     Path("msd-results/0.tif").chmod(0o444)
     with pytest.raises(SystemExit, match="write-protected"):
-        run("predict net in --overwrite")
-    assert sorted(os.listdir("msd-results")) == ["0.tif", "3.tif"]
+        run("predict net in --float --overwrite")
+    assert sorted(os.listdir("msd-results")) == [".in.unfinished", "0.tif", "3.tif"]
     Path("links").mkdir()
     Path("links/0.tif").symlink_to("../in/0.tif")
     with pytest.raises(SystemExit, match="holds the inputs"):
@@ -160,6 +161,46 @@ def test_a_volume_of_many_files_is_resumed_while_it_is_dealt_out(run, calls, mon
     calls.made = 0
     assert "wrote 6 files" in run("predict net in") and calls.made == 0
     assert abs(result_of("in")[:, 0] - expected).max() < 0.501
+
+
+@pytest.mark.parametrize("slices, redone", [(1, 1), (3, 3)])
+def test_after_a_bad_file_is_fixed_only_the_missing_results_are_made(slices, redone, run, calls):
+    write("folder")
+    net = new_model(slices=slices)
+    save("folder/2.tif", VOLUME[2], compression="zlib")
+    Path("folder/2.tif").write_bytes(Path("folder/2.tif").read_bytes()[:-99] + bytes(99))
+    for _ in range(2):
+        with pytest.raises(SystemExit, match=r"cannot read folder/2\.tif.*\n.*the same command"):
+            run("predict net folder --tile 80")
+    save("folder/2.tif", VOLUME[2])
+    calls.made = 0
+    assert f"wrote {redone} file" in run("predict net folder --tile 80") and calls.made == redone
+    padded = np.pad(VOLUME, [(slices // 2,) * 2, (0, 0), (0, 0)], "edge")
+    assert_close(result_of("folder"), net([padded[z : z + slices] for z in range(6)]), 1e-5)
+    assert not list(Path("msd-results").glob(".*"))
+
+
+def test_a_result_that_was_replaced_since_is_not_taken_as_done(run):
+    Path("in").mkdir(), write("in/a.zarr"), write("in/b.h5"), new_model()
+    Path("in/c.h5").touch()
+    for _ in range(2):
+        with pytest.raises(SystemExit, match=r"no result for c\.h5:"):
+            run("predict net in")
+    os.utime("msd-results/b.h5", (time.time() + 1,) * 2)
+    with pytest.raises(SystemExit, match=r"b\.h5 exists"):
+        run("predict net in")
+
+
+def test_files_that_join_a_folder_can_be_done_alone(run, calls):
+    save_all("folder/{}.tif", VOLUME[:4])
+    net = new_model()
+    run("predict net folder")
+    write("folder")
+    with pytest.raises(SystemExit, match="--skip-existing"):
+        run("predict net folder")
+    calls.made = 0
+    assert "wrote 2 files" in run("predict net folder --tile 80 --skip-existing") and calls.made == 2
+    assert_close(result_of("folder"), net(VOLUME[:, None]), 1e-5)
 
 
 @pytest.mark.parametrize("change", ["model", "input", "tile"])

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 import shutil
 import sys
 import warnings
@@ -21,6 +22,7 @@ from tapegraph.imaging.prediction.outputs import Output, Plan, SeriesOutput
 from tapegraph.imaging.prediction.run import Run
 
 _FILES_A_RANK = 4  # with as many, ranks take whole files. With fewer, they share each file's tiles.
+_MAX_CAUSES = 5  # of failures, in the last message
 
 
 def predict(options: Namespace, job: Job | None) -> None:
@@ -48,8 +50,9 @@ def predict(options: Namespace, job: Job | None) -> None:
         _write(run, pending)
         run.collect()
         if run.rank == 0:
-            shutil.rmtree(work)
-            _report(run, outputs)
+            if not run.failures:  # or else it tells the next run which results are done
+                shutil.rmtree(work)
+            _report(run, pending)
 
 
 def _open_inputs(run: Run) -> list[volumes.Slice]:
@@ -65,7 +68,7 @@ def _open_inputs(run: Run) -> list[volumes.Slice]:
             run.failures[path] = error
     slices = volumes.slices_of(stacks)
     if run.reach and run.failures and volumes.lone_files(slices):
-        raise ValueError(f"{next(iter(run.failures.values()))}. Its neighbours need it; mend or remove it")
+        raise ValueError(f"{next(iter(run.failures.values()))}. Its neighbours need it; fix or remove it")
     with contextlib.suppress(ValueError):  # a bad file is reported in its turn
         for remark in volumes.remarks(slices, run.reach > 0) if run.rank == 0 else ():
             warnings.warn(remark, stacklevel=1)
@@ -144,7 +147,7 @@ def _write(run: Run, pending: list[Output]) -> None:
         finally:
             for each in own:
                 each.note_progress()
-    run.strangers += [each.source for each in own if each.is_unfamiliar()]
+    run.unfamiliar += [each.source for each in own if each.is_unfamiliar()]
     if is_shared:
         run.collect()
         to_finish = [each for each in pending if each.source not in run.failures] if run.rank == 0 else []
@@ -152,18 +155,23 @@ def _write(run: Run, pending: list[Output]) -> None:
         each.finish()
 
 
-def _report(run: Run, outputs: list[Output]) -> None:
-    print(f"wrote {counted(_good_files(run, outputs), 'file')} to {run.options.out}")
+def _report(run: Run, pending: list[Output]) -> None:
+    print(f"wrote {counted(_good_files(run, pending), 'file')} to {run.options.out}{os.sep}")
     if run.dtypes_with_missing and run.model.classes is not None:
         values = {str(run.model.no_class(each).squeeze().tolist()) for each in run.dtypes_with_missing}
         print(f"where the input has no value, the result is {' or '.join(sorted(values))}")
-    if run.strangers:
+    if run.unfamiliar:
         warnings.warn(
-            f"the values in {counted(len(run.strangers), 'file')}, such as {run.strangers[0]}, are far from "
-            "those that the model learned on. Do they have the same bit depth?",
+            f"the values in {counted(len(run.unfamiliar), 'file')}, such as {run.unfamiliar[0]}, are far "
+            "from those that the model learned on. Do they have the same bit depth?",
             stacklevel=1,
         )
     if run.failures:
+        causes = list(dict.fromkeys(map(str, run.failures.values())))
+        if len(causes) > _MAX_CAUSES:
+            causes[_MAX_CAUSES:] = [f"and {len(causes) - _MAX_CAUSES} more"]
+        lines = "".join(f"\n  {each}" for each in causes)
         raise ValueError(
-            f"no result for {names.some(list(run.failures))}: {next(iter(run.failures.values()))}"
+            f"no result for {names.some(list(run.failures))}:{lines}\n"
+            "Once that is fixed, the same command does only what is missing"
         )

@@ -69,13 +69,16 @@ class Output:
     def plan(self) -> Plan | None:
         """Return an earlier run's plan or a new one, or None for a finished result or a bad input."""
         run, sizes = self.run, [size for size, _ in self._starts]
-        if (earlier := self._file.earlier_plan(self._identity)) is not None:
+        if run.options.skip_existing and all(each.exists() for each in self.finals.values()):
+            return None
+        if (saved := self._file.earlier_plan(self._identity)) is not None:
             if not self._file.has_pixels:
                 return None
-            largest = max(each.window_pixels() for each in map(run.tiling, sizes, earlier[1]))
+            earlier = Plan(*saved)
+            largest = max(each.window_pixels() for each in map(run.tiling, sizes, earlier.cuts))
             if run.options.tile is not None or largest <= _SLACK * run.max_pixels:
                 self._require_free(is_resumed=True)
-                return Plan(earlier[0], earlier[1], self._file.done())
+                return earlier._replace(done=self._file.done())
         self._require_free(is_resumed=False)
         try:
             self._require_fit()
@@ -158,7 +161,9 @@ class Output:
     def _require_free(self, is_resumed: bool) -> None:
         for source, final in self.finals.items():
             if final.exists() and not self.run.options.overwrite and not (is_resumed and self._is_own(final)):
-                raise ValueError(f"{final} exists; choose another --out, or pass --overwrite")
+                raise ValueError(
+                    f"{final} exists; choose another --out, or pass --overwrite or --skip-existing"
+                )
             if final.exists() and not (source.is_dir() and is_zarr(final)):
                 require_writable(final)
 

@@ -39,7 +39,7 @@ class Run:
         )
         self.identity = [_checksum(self.model), *(getattr(options, name) for name in _FLAGS)]
         self.failures: dict[Path, ValueError] = {}  # one bad file should not stop a night's work
-        self.strangers: list[Path] = []  # files whose values are unlike those in training
+        self.unfamiliar: list[Path] = []  # files whose values are unlike those in training
         self.dtypes_with_missing: set[np.dtype[Any]] = set()  # of the results whose inputs have NaN
 
     @property
@@ -63,11 +63,11 @@ class Run:
 
     def collect(self) -> None:
         """Wait for the other ranks, and learn what they found."""
-        failures, strangers, missing = zip(
-            *self.gather((self.failures, self.strangers, self.dtypes_with_missing)), strict=True
+        failures, unfamiliar, missing = zip(
+            *self.gather((self.failures, self.unfamiliar, self.dtypes_with_missing)), strict=True
         )
         self.failures = {path: error for each in failures for path, error in each.items()}
-        self.strangers = list(dict.fromkeys(path for each in strangers for path in each))
+        self.unfamiliar = list(dict.fromkeys(path for each in unfamiliar for path in each))
         self.dtypes_with_missing = set().union(*missing)
 
     def tiling(self, size: Shape, cuts: Sequence[Shape] | None = None) -> tiles.Tiling:

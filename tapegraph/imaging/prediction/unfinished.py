@@ -6,7 +6,8 @@
             pixels                     the file itself, which is renamed at the end
             done.0, done.1, ...        for each rank, the numbers of the tiles that have reached the disk
 
-A result whose plan is there without its pixels has been finished.
+A result whose plan is there without its pixels has been finished. The hidden folder is removed once every
+input has a result. Until then, it tells the next run what is left to do.
 """
 
 import contextlib
@@ -47,8 +48,12 @@ class Unfinished:
         with contextlib.suppress(OSError, ValueError):
             saved = json.loads(self._plan.read_text())
             if saved["identity"] == json.loads(json.dumps(identity)):
-                return saved["plan"] if self._pixels.exists() or self.final.exists() else None
+                return saved["plan"] if self.has_pixels or self._is_untouched() else None
         return None
+
+    def _is_untouched(self) -> bool:
+        """Return whether nothing has replaced the result since it left its folder."""
+        return self.final.stat().st_mtime_ns <= self._folder.stat().st_mtime_ns
 
     @property
     def has_pixels(self) -> bool:
