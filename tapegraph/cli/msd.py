@@ -6,7 +6,8 @@
     train scans.tif labels.tif --segment --unlabelled 0 --ndim 3
     predict msd-output new-scans/
 
-Images are a TIFF, PNG, HDF5 or Zarr file, or a folder of those. docs/imaging.md has the details.
+Images are a TIFF, PNG, HDF5 or Zarr file, a folder of those, or a pattern such as 'data/*_mask.png'.
+docs/imaging.md has the details.
 """
 
 import argparse
@@ -99,6 +100,13 @@ def add_commands(parser: argparse.ArgumentParser, result_format: str = "same") -
         add = each.add_argument
         add("--dataset", metavar="NAME", help="the data set to read, in inputs that hold several")
         add("--axes", type=_axes, help="the inputs' axes, such as ZYXC, if they do not name them rightly")
+        add(
+            "--channels",
+            type=_marks,
+            default=(),
+            metavar="MARKS",
+            help="for inputs with a file for each channel: what tells their names apart, such as ch0,ch1",
+        )
         add("--device", help="cpu, cuda or cuda:N (default: a GPU if one works)")
 
 
@@ -130,6 +138,7 @@ def _add_training(add: Callable[..., Any]) -> None:
     add("--seed", type=_whole, default=0, help="(default: %(default)s)")
     add("--target-dataset", metavar="NAME", help="as --dataset, for the targets")
     add("--target-axes", type=_axes, metavar="AXES", help="as --axes, for the targets")
+    add("--target-channels", type=_marks, default=(), metavar="MARKS", help="as --channels, for the targets")
 
 
 def _add_prediction(add: Callable[..., Any]) -> None:
@@ -187,6 +196,15 @@ def _pixel(text: str) -> tuple[float, ...]:
     if re.fullmatch(r"#[0-9a-fA-F]{6}", text):
         return tuple(bytes.fromhex(text[1:]))
     return (_number(float, "a number or a colour such as '#ff00ff'", lambda _: True)(text),)
+
+
+def _marks(text: str) -> tuple[str, ...]:
+    marks = tuple(each.strip() for each in text.split(","))
+    if not all(marks) or len(set(marks)) < len(marks):
+        raise argparse.ArgumentTypeError(
+            f"expected a part of a name for each channel, as in c1,c2, got {text!r}"
+        )
+    return marks
 
 
 def _axes(text: str) -> str:

@@ -1,15 +1,19 @@
-"""Ordering and pairing files by their names alone, and naming them in messages."""
+"""What files' names say: their order, their volumes, their channels and their partners in another folder."""
 
 import itertools
 import re
 import statistics
 import unicodedata
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 Name = tuple[tuple[str, int], ...]  # words as (word, 0) and numbers as ("", number), so that it sorts
+
+# How ImageJ, Micro-Manager, MetaMorph and microscopes mark a channel: C1, ch00, channel001, w1DAPI.
+_CHANNEL = re.compile(r"(?<![a-z])(?:(?:channel|ch|c)[-_]?\d+|w\d(?!\d)[a-z]*)", re.IGNORECASE)
+_MAX_CHANNELS = 8  # more such marks are taken to count something else
 
 
 def in_order(paths: list[Path]) -> list[Path]:
@@ -17,26 +21,85 @@ def in_order(paths: list[Path]) -> list[Path]:
     return sorted(paths, key=_name)
 
 
-def are_one_series(first: Path, second: Path) -> bool:
-    """Return whether the next file goes on with a volume: it has the same words, and no lower count."""
-    a, b = _name(first), _name(second)
-    return _words(a) == _words(b) and _numbers(a)[-1:] <= _numbers(b)[-1:]
+def volumes(paths: list[Path]) -> list[dict[Path, int]]:
+    """Group files of one slice each into volumes. Return each volume's files, with their slices' numbers.
+
+    The files of a volume have the same words and channel. A new volume starts where the slice's number falls:
+
+        a_t1_z1_c1, a_t1_z2_c1  |  a_t1_z1_c2, a_t1_z2_c2  |  a_t2_z1_c1, a_t2_z2_c1  |  b_1_8bit, b_2_8bit
+    """
+    has_channels, alike = bool(channels_in(paths)), defaultdict(list)
+    for path in paths:
+        channel = _split(path, _CHANNEL).mark if has_channels else ""
+        alike[channel, *_words(_name(path))].append(path)
+    found: list[dict[Path, int]] = []
+    for group in alike.values():
+        latest: dict[tuple[int, ...], dict[Path, int]] = {}
+        for path, (number, *later) in zip(group, _slice_numbers(group), strict=True):
+            volume = latest.get(tuple(later))
+            if volume is None or number < next(reversed(volume.values())):
+                found.append(volume := {})
+                latest[tuple(later)] = volume
+            volume[path] = number
+    return found
+
+
+def _slice_numbers(paths: list[Path]) -> Iterator[list[int]]:
+    """Yield each file's slice number: of the numbers that differ between files, that after "z", or the last.
+
+    Numbers that come later and have a word before them, as the time has in z3_t7, follow it in the list.
+    """
+    backwards = [
+        [(word, n) for (word, _), (own, n) in itertools.pairwise([("", 0), *_name(path)]) if not own][::-1]
+        for path in paths
+    ]
+    differs = [len(set(column)) > 1 for column in itertools.zip_longest(*backwards)]
+    for numbers in backwards:
+        varying = list(itertools.compress(numbers, differs)) or [("", 0)]
+        place = next((i for i, (word, _) in enumerate(varying) if word == "z"), 0)
+        yield [varying[place][1], *(n for word, n in varying[:place] if word)]
 
 
 def irregularities(paths: list[Path]) -> list[str]:
-    """Say where files in a row do not look like the evenly spaced slices of one volume."""
-    pairs = list(itertools.pairwise(paths))
-    steps = {
-        (a, b): sum(_numbers(_name(b))[-1:]) - sum(_numbers(_name(a))[-1:])
-        for a, b in pairs
-        if are_one_series(a, b)
-    }
+    """Say where files do not look like the evenly spaced slices of one volume."""
+    groups = volumes(paths)
+    steps = {b: each[b] - each[a] for each in groups for a, b in itertools.pairwise(each)}
     usual = statistics.mode(steps.values() or [1])
     found = {
-        "a new volume is taken to start at": [b for a, b in pairs if (a, b) not in steps],
-        "the numbers are uneven before": [b for (_, b), n in steps.items() if n != usual],
+        "a new volume is taken to start at": [next(iter(each)) for each in groups[1:]],
+        "the numbers are uneven before": [path for path, step in steps.items() if step != usual],
     }
     return [f"{what} {some(files)}" for what, files in found.items() if files]
+
+
+def channels_in(paths: list[Path]) -> list[str]:
+    """Return the marks, such as c1 and c2, of files whose names differ only in what looks like a channel."""
+    marks = defaultdict(list)
+    for path in paths:
+        if (parts := _split(path, _CHANNEL)).mark:
+            marks[parts.before, parts.after].append(parts.mark)
+    found = max(marks.values(), key=len, default=[])
+    return found if 1 < len(found) <= _MAX_CHANNELS else []
+
+
+def channel_files(path: Path, marks: Sequence[str]) -> list[Path]:
+    """Return the path with each of the marks in place of its own, or nothing if its name has none of them."""
+    # A mark neither begins within a word nor ends within a number: ch1 is not in batch1 or in ch12.
+    pattern = rf"(?:(?<![a-zA-Z])|(?![a-zA-Z]))(?:{'|'.join(map(re.escape, marks))})(?:(?<!\d)|(?!\d))"
+    parts = _split(path, re.compile(pattern))
+    return [path.with_name(parts.before + mark + parts.after) for mark in marks] if parts.mark else []
+
+
+class _Parts(NamedTuple):
+    before: str
+    mark: str
+    after: str
+
+
+def _split(path: Path, pattern: re.Pattern[str]) -> _Parts:
+    """Cut a file's name around the last match. Without one, the mark is empty."""
+    start, end = max((each.span() for each in pattern.finditer(path.stem)), default=(0, 0))
+    return _Parts(path.name[:start], path.name[start:end], path.name[end:])
 
 
 def match(inputs: list[Path], targets: list[Path], sparse: bool) -> dict[Path, Path]:

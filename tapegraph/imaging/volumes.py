@@ -1,5 +1,6 @@
 """The slices of a file or a folder, grouped into volumes, and reading boxes that span several files."""
 
+import fnmatch
 import itertools
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
@@ -42,7 +43,7 @@ class Slice:
 
     @property
     def summary(self) -> str:
-        return f"{self.size}, {counted(channels_of(self.stack), 'channel')}, {self.stack.dtype.name}"
+        return f"{self.size}, {counted(self.stack.channels, 'channel')}, {self.stack.dtype.name}"
 
     def read(self, area: Box) -> tuple[Array, Array | None]:
         """Return its stored values (channels, height, width) in a box (y, x), and its alpha."""
@@ -67,13 +68,44 @@ class Place(NamedTuple):
         return self.volume[self.z]
 
 
-def find(source: Path) -> list[Path]:
-    """Return a file, or a folder's images in the order of their numbers."""
-    if not source.exists():
+def find(source: Path, choice: Choice = Choice()) -> list[Path]:  # noqa: B008
+    """Return a file, or the images of a folder or a pattern in the order of their numbers.
+
+    Where each channel has a file, the first channel's file stands for the image.
+    """
+    if not source.exists() and not _is_pattern(source):
         raise FileNotFoundError(f"{source} does not exist")
-    if not is_folder(source):
-        return [source]
-    visible = sorted(path for path in source.iterdir() if not path.name.startswith("."))
+    paths = _images_in(source) if is_folder(source) else [source]
+    if choice.channels:
+        firsts = {each[0]: None for path in paths if (each := names.channel_files(path, choice.channels))}
+        if not firsts:
+            raise ValueError(
+                f"{choice.prefix}channels {','.join(choice.channels)} must be parts of the files' names, "
+                f"but those are {names.some(paths)}"
+            )
+        return names.in_order(list(firsts))
+    if marks := names.channels_in(paths):
+        warnings.warn(
+            f"{source} seems to have a file for each channel, but each file is taken as an image of its own. "
+            f"To join them, give {choice.prefix}channels {','.join(marks)}",
+            stacklevel=1,
+        )
+    return paths
+
+
+def is_folder(source: Path) -> bool:
+    """Return whether it is a folder of images, or a pattern that picks some from one."""
+    return _is_pattern(source) or (source.is_dir() and not is_zarr(source))
+
+
+def _is_pattern(source: Path) -> bool:
+    return not source.exists() and any(each in source.name for each in "*?[")
+
+
+def _images_in(source: Path) -> list[Path]:
+    folder, pattern = (source.parent, source.name) if _is_pattern(source) else (source, "*")
+    visible = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+    visible = [path for path in visible if fnmatch.fnmatch(path.name, pattern)]
     formats = {path: format_by_name(path) for path in visible}
     pictures = [path for path in visible if formats[path] in ("tiff", "png")]
     containers = [path for path in visible if formats[path] in ("hdf5", "zarr")]
@@ -87,10 +119,6 @@ def find(source: Path) -> list[Path]:
             f"passing over {names.some(rest)}, of another kind than the rest of {source}", stacklevel=1
         )
     return names.in_order(paths)
-
-
-def is_folder(source: Path) -> bool:
-    return source.is_dir() and not is_zarr(source)
 
 
 def slices_of(stacks: Iterable[Stack]) -> list[Slice]:
@@ -107,17 +135,14 @@ def open_slices(paths: Iterable[Path], choice: Choice) -> list[Slice]:
 
 
 def places_of(slices: list[Slice]) -> list[Place]:
-    """Return the place of each slice. Files of one slice each make a volume if their names are one series."""
-    singles = lone_files(slices)
+    """Return the place of each slice. Files of one slice each are grouped into volumes by their names."""
+    groups = names.volumes(list(lone_files(slices)))
+    shared: list[list[Slice]] = [[] for _ in groups]
+    shared_by_file = {path: volume for files, volume in zip(groups, shared, strict=True) for path in files}
     places: list[Place] = []
     volume: list[Slice] = []
     for each in slices:
-        before = volume[-1] if volume else None
-        if before is not None and before.stack.path in singles and each.stack.path in singles:
-            goes_on = names.are_one_series(before.stack.path, each.stack.path)
-        else:
-            goes_on = each.z > 0
-        volume = volume if goes_on else []
+        volume = shared_by_file.get(each.stack.path, volume if each.z > 0 else [])
         places.append(Place(volume, len(volume)))
         volume.append(each)
     return places
@@ -127,11 +152,6 @@ def lone_files(slices: list[Slice]) -> dict[Path, None]:
     """Return the files that hold one slice, in order."""
     runs = itertools.groupby(slices, lambda each: each.stack.path)
     return {path: None for path, run in runs if len(list(run)) == 1}
-
-
-def channels_of(stack: Stack) -> int:
-    """Return how many channels it has as an input, for which a palette is applied."""
-    return 3 if stack.is_indexed else stack.layout.channels - stack.has_alpha
 
 
 def is_grey(image: Array) -> bool:

@@ -42,9 +42,10 @@ def noise(*shape, dtype="uint8"):
 def inputs_of(name, slices=1, area=None, **choice):
     """What a network is given for each slice of a file or folder, (slices, channels, height, width)."""
     found = []
-    for volume, z in volumes.places_of(volumes.open_slices(volumes.find(Path(name)), Choice(**choice))):
+    choice = Choice(**choice)
+    for volume, z in volumes.places_of(volumes.open_slices(volumes.find(Path(name), choice), choice)):
         box = area or tuple(slice(0, n) for n in volume[z].shape)
-        x = np.empty((slices * volumes.channels_of(volume[z].stack), 1, *(s.stop - s.start for s in box)))
+        x = np.empty((slices * volume[z].stack.channels, 1, *(s.stop - s.start for s in box)))
         volumes.read_input(volume, (slice(z, z + 1), *box), slices, x)
         found.append(x[:, 0])
     return np.array(found)

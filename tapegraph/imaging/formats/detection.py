@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from tapegraph.imaging import names
 from tapegraph.imaging.extras import need
 from tapegraph.imaging.formats.stack import Format, Layout, Stack, UnclearError, reading
 
@@ -26,6 +27,7 @@ class Choice(NamedTuple):
 
     dataset: str | None = None
     axes: str | None = None
+    channels: tuple[str, ...] = ()  # what marks each channel's files in their names
     prefix: str = "--"
 
 
@@ -54,7 +56,24 @@ def format_of(path: Path) -> str | None:
 
 
 def open_stacks(path: Path, choice: Choice = Choice()) -> list[Stack]:  # noqa: B008
-    """Return a file's stacks, with every axis named. Only its metadata is read."""
+    """Return a file's stacks, with every axis named, and the channels that other files hold.
+
+    Only metadata is read.
+    """
+    paths = names.channel_files(path, choice.channels) or [path]
+    files = [_open_file(each, choice) for each in paths]
+    if len(files) == 1:
+        return files[0]
+    forms = [", ".join(f"{each.dtype} {each.layout}" for each in stacks) for stacks in files]
+    for other, form in zip(paths, forms, strict=True):
+        if form != forms[0]:
+            raise ValueError(
+                f"an image's channels must be alike, but {path} is {forms[0]} and {other} is {form}"
+            )
+    return [first.joined_with(rest) for first, *rest in zip(*files, strict=True)]
+
+
+def _open_file(path: Path, choice: Choice) -> list[Stack]:
     with reading(path):
         if (name := format_of(path)) is None:
             raise ValueError("it is not a TIFF, PNG, HDF5 or Zarr file")

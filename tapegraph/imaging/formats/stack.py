@@ -7,8 +7,8 @@ pixel, and Q or I for a sequence without a name. Whatever their order in a file,
 
 import contextlib
 import math
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -135,6 +135,7 @@ class Stack:
     is_indexed: bool = False  # whether values only stand for those colours. In ImageJ they are measured.
     metadata: Mapping[str, Any] = field(default_factory=dict)  # what its format copies to a result
     linked: tuple[Path, ...] = ()  # the other files that hold its pixels
+    joined: tuple["Stack", ...] = ()  # whose channels follow its own, where each channel has a file
 
     def __str__(self) -> str:
         return str(self.path) if self.name is None else f"{self.path} ({self.name})"
@@ -144,12 +145,27 @@ class Stack:
         """The dtype that `read` gives."""
         return np.dtype("u1") if self.array.dtype == bool else self.array.dtype.newbyteorder("=")
 
+    @property
+    def channels(self) -> int:
+        """How many channels it has as an input, for which a palette is applied and alpha is dropped."""
+        if self.is_indexed:
+            return 3
+        return sum(each.layout.channels - each.has_alpha for each in (self, *self.joined))
+
+    def joined_with(self, others: Sequence["Stack"]) -> "Stack":
+        """Return it with their channels after its own. A palette then only says how to show a channel."""
+        linked = (*self.linked, *(path for each in others for path in (each.path, *each.linked)))
+        return replace(self, joined=tuple(others), linked=linked, is_indexed=False, palette=None)
+
     def read(self, volume: int, box: Box) -> tuple[Array, Array | None]:
         """Return the values (channels, depth, height, width) and the alpha. Bits become 0 and 255."""
         with reading(self.path):
             image = self.layout.from_file(self.array[self.layout.locate(volume, box)])
         image = image * np.uint8(255) if image.dtype == bool else image.astype(self.dtype, copy=False)
-        return (image[:-1], image[-1]) if self.has_alpha else (image, None)
+        image, alpha = (image[:-1], image[-1]) if self.has_alpha else (image, None)
+        if self.joined:
+            image = np.concatenate([image, *(each.read(volume, box)[0] for each in self.joined)])
+        return image, alpha
 
 
 class Result(NamedTuple):

@@ -3,11 +3,12 @@
 import contextlib
 import itertools
 import os
+import re
 import shutil
 import sys
 import warnings
 from argparse import Namespace
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 
 from tqdm import tqdm
@@ -27,7 +28,8 @@ _MAX_CAUSES = 5  # of failures, in the last message
 
 def predict(options: Namespace, job: Job | None) -> None:
     run = Run(options, job)
-    work = options.out / f".{options.inputs.resolve().name[:200]}.unfinished"
+    name = re.sub(r"[*?]", "_", options.inputs.resolve().name[:200])  # Windows refuses those in a name
+    work = options.out / f".{name}.unfinished"
     outputs = _outputs(run, _open_inputs(run), work)
     _require_distinct(outputs, options.out)
     with contextlib.ExitStack() as cleanup:
@@ -59,9 +61,10 @@ def _open_inputs(run: Run) -> list[volumes.Slice]:
     """Return the slices of every file that opens."""
     options = run.options
     stacks: list[Stack] = []
-    for path in (paths := volumes.find(options.inputs)):
+    choice = Choice(options.dataset, options.axes, options.channels)
+    for path in (paths := volumes.find(options.inputs, choice)):
         try:
-            stacks += open_stacks(path, Choice(options.dataset, options.axes))
+            stacks += open_stacks(path, choice)
         except ValueError as error:
             if len(paths) == 1 or (isinstance(error, UnclearError) and path == paths[0]):
                 raise
@@ -77,16 +80,13 @@ def _open_inputs(run: Run) -> list[volumes.Slice]:
 
 
 def _outputs(run: Run, slices: list[volumes.Slice], work: Path) -> list[Output]:
+    """Return an output for each file, or for a 3-D network one for each volume that has a file a slice."""
     in_series = volumes.lone_files(slices) if run.model.net.ndim == 3 else {}
-
-    def owner(place: volumes.Place) -> Path:
+    groups = defaultdict(list)
+    for place in volumes.places_of(slices):
         path = place.slice.stack.path
-        return place.volume[0].stack.path if path in in_series else path
-
-    groups = itertools.groupby(volumes.places_of(slices), owner)
-    return [
-        (SeriesOutput if path in in_series else Output)(run, list(places), work) for path, places in groups
-    ]
+        groups[place.volume[0].stack.path if path in in_series else path].append(place)
+    return [(SeriesOutput if path in in_series else Output)(run, groups[path], work) for path in groups]
 
 
 def _require_distinct(outputs: list[Output], folder: Path) -> None:

@@ -174,9 +174,10 @@ class Output:
     @cached_property
     def _identity(self) -> list[Any]:
         """What must be unchanged for a run to be resumed: the model, the flags and the inputs."""
-        paths, reach = dict.fromkeys([*self.finals, *self.linked]), self.run.reach
-        for volume, z in self._places[:1]:  # a file of one slice has its neighbours in other files
-            paths |= {each.stack.path: None for each in volume[max(z - reach, 0) : z + reach + 1]}
+        (volume, z), reach = self._places[0], self.run.reach
+        # A file of one slice has its neighbours in other files.
+        stacks = [*self._stacks, *(each.stack for each in volume[max(z - reach, 0) : z + reach + 1])]
+        paths = dict.fromkeys(path for each in stacks for path in (each.path, *each.linked))
         found = [each for path in paths for each in (sorted(path.rglob("*")) if path.is_dir() else [path])]
         stamps = [(each.name, (status := each.stat()).st_size, status.st_mtime_ns) for each in found]
         return [*self.run.identity, str(self.source.resolve()), zlib.crc32(repr(stamps).encode())]
@@ -206,7 +207,7 @@ class Output:
         """Refuse an input that cannot fit. Whether colour is really grey shows only as it is read."""
         model = self.run.model
         for stack in self._stacks:
-            given = volumes.channels_of(stack)
+            given = stack.channels
             may_repeat = (given, model.channels) == (1, 3) and model.are_slices_known
             if given == model.channels or (given, model.channels) == (3, 1) or may_repeat:
                 continue

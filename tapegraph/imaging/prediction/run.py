@@ -20,7 +20,15 @@ from tapegraph.imaging.tiling import geometry, tiles
 
 T = TypeVar("T")
 
-_FLAGS = "dataset", "axes", "format", "float", "tile", "margin"  # that change a result or its tiles
+_FLAGS = (
+    "dataset",
+    "axes",
+    "channels",
+    "format",
+    "float",
+    "tile",
+    "margin",
+)  # that change a result or its tiles
 _MIN_CACHE_BYTES = 2**25
 
 

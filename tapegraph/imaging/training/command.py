@@ -37,8 +37,8 @@ def _open(options: Namespace) -> list[Pairs]:
             "--slices is for a 2-D network; with --ndim 3 it sees the neighbouring slices anyway"
         )
     choices = (
-        Choice(options.dataset, options.axes),
-        Choice(options.target_dataset, options.target_axes, "--target-"),
+        Choice(options.dataset, options.axes, options.channels),
+        Choice(options.target_dataset, options.target_axes, options.target_channels, "--target-"),
     )
     sources = [(options.inputs, options.targets), *([options.validation] if options.validation else [])]
     sets = [open_pairs(inputs, targets, choices, options.sparse) for inputs, targets in sources]
@@ -55,6 +55,12 @@ def _describe(pairs: Pairs, options: Namespace) -> None:
         print(f"{counted(len(pairs.targets), 'pair')} of images, the first being")
     for each in dict.fromkeys([pairs.inputs[index], target]):
         print(f"  {each}: {each.summary}, of the axes {each.stack.layout}")
+    if not options.self_supervised and str(pairs.inputs[index]) == str(target):
+        warnings.warn(
+            "each input is its own target. If both lie in one folder, give the targets as a pattern, such as "
+            "'data/*_mask.tif'. To denoise without targets, give --self-supervised",
+            stacklevel=1,
+        )
     for remark in volumes.remarks(pairs.inputs, options.slices > 1 or options.ndim == 3):
         warnings.warn(remark, stacklevel=1)
     if options.ndim == 3 and all(len(each.volume) == 1 for each in volumes.places_of(pairs.inputs)):

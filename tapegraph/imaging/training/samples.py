@@ -85,14 +85,17 @@ class Data:
 
 def open_pairs(inputs: Path, targets: Path | None, choices: tuple[Choice, Choice], sparse: bool) -> Pairs:
     """Pair two folders by the files' names, and anything else in order. If `sparse`, some may stay alone."""
-    paths = volumes.find(inputs)
+    paths = volumes.find(inputs, choices[0])
     if targets is None:
         slices = volumes.open_slices(paths, choices[0])
         return Pairs(slices, dict(enumerate(slices)))
-    groups = [(paths, volumes.find(targets))]
+    target_paths = volumes.find(targets, choices[1])
+    if choices[0].dataset == choices[1].dataset and (others := set(paths) - set(target_paths)):
+        paths = [each for each in paths if each in others]  # the targets may lie among the inputs
+    groups = [(paths, target_paths)]
     by_name = volumes.is_folder(inputs) and volumes.is_folder(targets)
     if by_name:
-        partners = names.match(*groups[0], sparse)
+        partners = names.match(paths, target_paths, sparse)
         groups = [([path], [partners[path]] if path in partners else []) for path in paths]
     pairs = Pairs([], {})
     for group in groups:
@@ -151,7 +154,10 @@ def _require_one_range(slices: list[Slice]) -> None:
         kinds["float" if dtype.kind == "f" else dtype.name] = each
     if len(kinds) > 1:
         found = " and ".join(f"{each} is {kind}" for kind, each in kinds.items())
-        raise ValueError(f"{found}. Values are used as they are, so convert the files to one type")
+        raise ValueError(
+            f"{found}. Values are used as they are, so convert the files to one type, "
+            "or pick some with a pattern, such as 'data/scan_0*.tif'"
+        )
 
 
 class _Surveyor:

@@ -7,7 +7,7 @@ import numpy as np
 from tapegraph.backend.devices import Array
 from tapegraph.imaging.formats.arrays import Box
 from tapegraph.imaging.formats.stack import colours
-from tapegraph.imaging.volumes import Slice, channels_of, fit_channels, is_grey
+from tapegraph.imaging.volumes import Slice, fit_channels, is_grey
 
 MAX_CLASSES = 100
 
@@ -21,7 +21,7 @@ class Targets:
         self.segment, self.unlabelled = segment, unlabelled
         stacks = list(dict.fromkeys(each.stack for each in slices))
         # A palette's indices are the labels, unless other files give the colours themselves.
-        has_colours = any(channels_of(each) == 3 and not each.is_indexed for each in stacks)
+        has_colours = any(each.channels == 3 and not each.is_indexed for each in stacks)
         self._keeps_indices = segment and not has_colours
         self.channels = count_channels(
             [s for s in slices if not (s.stack.is_indexed and self._keeps_indices)]
@@ -72,7 +72,7 @@ class Targets:
                 "too many for classes"
             )
         stack = source.stack
-        encoding = stack.is_indexed, channels_of(stack), stack.array.dtype.name
+        encoding = stack.is_indexed, stack.channels, stack.array.dtype.name
         for value in (value for value, number in self.classes.items() if counts[number]):
             self._encodings.setdefault(encoding, {}).setdefault(value, source)
             if stack.is_indexed and stack.palette is not None and self._keeps_indices:
@@ -114,10 +114,10 @@ class Targets:
 
 def count_channels(slices: list[Slice]) -> int:
     """Return the most channels that a slice has. Grey that is stored as colour counts as one."""
-    counts = {channels_of(each.stack) for each in slices} or {1}
+    counts = {each.stack.channels for each in slices} or {1}
     if max(counts) != 3 or 2 in counts:
         return max(counts)
-    for each in (each for each in slices if channels_of(each.stack) == 3):
+    for each in (each for each in slices if each.stack.channels == 3):
         for band in each.bands():
             image = each.read(band)[0]
             if not is_grey(colours(image, each.stack.palette) if each.stack.is_indexed else image):
