@@ -14,7 +14,8 @@ from tapegraph.nn.msd import MSDNet
 
 FORMAT = "tapegraph msd example 1"
 MODEL, CHECKPOINT = "model.safetensors", "checkpoint.safetensors"
-_FAR, _FLAT = 20, 0.01  # in standard deviations of the training inputs
+# In standard deviations of the training inputs: means that agree, a mean that is far off, and a flat image.
+_NEAR, _FAR, _FLAT = 0.25, 20, 0.01
 _SETTINGS = "in_channels", "out_channels", "depth", "width", "dilations", "ndim"
 
 
@@ -41,6 +42,19 @@ class Model:
     @property
     def result_channels(self) -> int:
         return self.net.out_channels if self.classes is None else int(self.classes.shape[1])
+
+    def keeps_values(self) -> bool:
+        """Return whether it is a denoiser, whose targets had its inputs' channels and brightness."""
+        if self.classes is not None or self.net.out_channels != self.channels:
+            return False
+        scale, shift = (each[self.middle] for each in self._scaling())
+        return bool(shift.any() and abs(self.net.out_shift.numpy() * scale + shift).max() < _NEAR)
+
+    @property
+    def middle(self) -> slice:
+        """The input channels of the slice that a result is for."""
+        start = self.slices // 2 * self.channels
+        return slice(start, start + self.channels)
 
     def _scaling(self) -> tuple[Array, Array]:
         return self.net.in_scale.numpy(), self.net.in_shift.numpy()

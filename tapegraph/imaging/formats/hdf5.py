@@ -10,16 +10,7 @@ import numpy as np
 
 from tapegraph.backend.devices import Array
 from tapegraph.imaging.formats.arrays import Box, ChunkedArray, RawArray, enlarged
-from tapegraph.imaging.formats.stack import (
-    MAX_COPIED,
-    OF_THE_VALUES,
-    Format,
-    Layout,
-    Result,
-    Stack,
-    choose,
-    letters,
-)
+from tapegraph.imaging.formats.stack import Format, Layout, Result, Stack, choose, is_metadata, letters
 
 # The attributes that have an entry for each axis.
 _NAMING = "axes", "axistags", "DIMENSION_LABELS", "_ARRAY_DIMENSIONS"
@@ -30,22 +21,22 @@ class Hdf5(Format):
     def open(self, path: Path, dataset: str | None) -> list[Stack]:
         with h5py.File(path, "r") as file:
             if dataset is None or not _is_image(file.get(dataset)):
-                found = {name: f"{each.shape} {each.dtype}" for name, each in _images(file).items()}
-                dataset = choose(path, found, dataset)
+                dataset = choose(path, _images(file), dataset)
             name, data = dataset.strip("/"), file[dataset]
             linked = tuple(each for each in _files_of(data) if not each.samefile(path))
             layout = Layout(_axes(data, file[name.rpartition("/")[0] or "/"]), data.shape)
             return [Stack(path, self, _array(path, name, data), layout, name, linked=linked)]
 
     def create(self, path: Path, results: list[Result]) -> list[int]:
-        ((source, layout, dtype, palette, _),) = results
+        (result,) = results
+        source, shape = result.source, result.layout.shape
         settings = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
         settings.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
         with h5py.File(source.path, "r") as old, h5py.File(path, "w") as new:
-            data = new.create_dataset(source.name, layout.shape, dtype, dcpl=settings, fill_time="never")
-            _copy_metadata(old, new, str(source.name), source.layout, layout)
-            if palette is not None:
-                data.attrs["palette"] = palette[:256]
+            data = new.create_dataset(source.name, shape, result.dtype, dcpl=settings, fill_time="never")
+            _copy_metadata(old, new, result)
+            if result.palette is not None:
+                data.attrs["palette"] = result.palette[:256]
             return [data.id.get_offset()]
 
 
@@ -130,14 +121,15 @@ def _names(value: Any) -> list[str]:
     return list(words[0]) if len(words) == 1 else words
 
 
-def _copy_metadata(old: Any, new: Any, name: str, before: Layout, after: Layout) -> None:
-    """Copy attributes, and the scalars and vectors in which files keep pixel sizes and coordinates.
+def _copy_metadata(old: Any, new: Any, result: Result) -> None:
+    """Copy attributes, and the small arrays in which files keep pixel sizes and coordinates.
 
     What has several paths keeps them all, since NeXus gathers an image and its axes by links.
     """
+    name, before, after = str(result.source.name), result.source.layout, result.layout
     is_reshaped = len(before.axes) != len(after.axes)
-    source, result = old[name], new[name]
-    copies = {source: result}
+    source, target = old[name], new[name]
+    copies = {source: target}
     for path in [*map(str, reversed(PurePosixPath("/", name).parents)), *_paths(old)]:
         if (node := old.get(path)) in copies:
             if path not in new:
@@ -148,20 +140,19 @@ def _copy_metadata(old: Any, new: Any, name: str, before: Layout, after: Layout)
         elif isinstance(node, h5py.Dataset) and _is_metadata(node):
             copies[node] = new.create_dataset(path, data=node[()], dtype=node.dtype)
             _copy_attributes(node, copies[node], ())
-    _copy_attributes(source, result, (*OF_THE_VALUES, *(_NAMING if is_reshaped else ())))
-    if _axes(result, result.parent) != after.axes and (is_reshaped or set(after.axes) - set("QYXS")):
-        for letter, axis in zip(after.axes, result.dims, strict=True):
+    _copy_attributes(source, target, (*result.stale_attributes, *(_NAMING if is_reshaped else ())))
+    if _axes(target, target.parent) != after.axes and (is_reshaped or set(after.axes) - set("QYXS")):
+        for letter, axis in zip(after.axes, target.dims, strict=True):
             axis.label = letter.replace("S", "C").lower()
     pairs = [[i for i, letter in enumerate(each.axes) if letter not in "CS"] for each in (before, after)]
     for i, j in zip(*pairs, strict=True):
         for scale in source.dims[i].values():
             if scale in copies:
-                result.dims[j].attach_scale(copies[scale])
+                target.dims[j].attach_scale(copies[scale])
 
 
 def _is_metadata(data: Any) -> bool:
-    is_small = data.shape is not None and data.ndim < 2 and data.size <= MAX_COPIED
-    return is_small and h5py.check_ref_dtype(data.dtype) is None
+    return data.shape is not None and is_metadata(data.shape) and h5py.check_ref_dtype(data.dtype) is None
 
 
 def _copy_attributes(source: Any, target: Any, left_out: tuple[str, ...]) -> None:

@@ -1,6 +1,7 @@
 """PNG, whose frames can only be decoded whole. Pillow keeps a palette, and imagecodecs keeps all 16 bits."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from tapegraph.imaging.formats.stack import Format, Layout, Result, Stack
 _DEPTH, _COLOUR_TYPE = 24, 25  # their places in a file
 _COLOUR, _ALPHA = 2, 4  # the bits of a colour type
 _MAX_BYTES = 2**32
+_LEVEL = 1  # of compression. The default takes several times as long, for a slightly smaller file.
 
 
 class Png(Format):
@@ -42,28 +44,31 @@ class Png(Format):
             return pixels.reshape(shape)
 
         array = ChunkedArray(shape, dtype, shape, load)
-        layout, is_indexed = Layout("IYXS", shape), palette is not None
-        return [Stack(path, self, array, layout, None, has_alpha, palette, is_indexed, metadata)]
+        stack = Stack(path, self, array, Layout("IYXS", shape), has_alpha=has_alpha, metadata=metadata)
+        return [stack if palette is None else replace(stack, palette=palette, is_indexed=True)]
 
     def can_hold(self, channels: int, dtype: np.dtype[Any]) -> bool:
         return channels in (1, 3) and dtype.name in ("uint8", "uint16")
 
     def finish(self, path: Path, results: list[Result]) -> Path:
         """Encode the bare pixels that the tiles were written into."""
-        ((source, layout, dtype, palette, _),) = results
+        (result,) = results
+        layout, dtype = result.layout, result.dtype
         frames, encoded = np.fromfile(path, dtype).reshape(layout.shape), path.with_name("encoded")
-        palette = palette if layout.channels == 1 and dtype == "u1" else None
+        palette = result.palette if layout.channels == 1 and dtype == "u1" else None
         if len(frames) > 1:  # Pillow would merge frames that are alike
             frames = frames if palette is None else palette.take(frames[..., 0], axis=0, mode="clip")
             kind = _COLOUR if frames.shape[-1] == 3 else 0
-            encoded.write_bytes(imagecodecs.apng_encode(frames if kind else frames[..., 0], photometric=kind))
+            encoded.write_bytes(
+                imagecodecs.apng_encode(frames if kind else frames[..., 0], photometric=kind, level=_LEVEL)
+            )
         elif layout.channels == 3 and dtype == "u2":
-            encoded.write_bytes(imagecodecs.png_encode(frames[0]))
+            encoded.write_bytes(imagecodecs.png_encode(frames[0], level=_LEVEL))
         else:
             picture = Image.fromarray(frames[0, ..., 0] if layout.channels == 1 else frames[0])
             if palette is not None:
                 picture.putpalette(palette.tobytes().ljust(3 * 256, b"\0")[: 3 * 256])
-            picture.save(encoded, "PNG", **source.metadata)
+            picture.save(encoded, "PNG", compress_level=_LEVEL, **result.source.metadata)
         return encoded
 
 

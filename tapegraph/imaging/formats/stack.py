@@ -27,12 +27,13 @@ _LETTERS = {
     **dict.fromkeys(["p", "position", "series", "scene", "tile", "well"], "R"),
 }
 _MAX_LISTED = 20
-MAX_COPIED = 10**6  # elements of a vector, such as coordinates, that a result keeps
+_MAX_VECTOR, _MAX_MATRIX = 10**6, 36  # elements, as of coordinates and of a sample's orientation
 # Attributes that describe an input's values, and would be false of a result.
-OF_THE_VALUES = (
-    *("scale_factor", "add_offset", "_FillValue", "missing_value", "min", "max", "palette"),
+_OF_THE_VALUES = (
+    *("_FillValue", "missing_value", "min", "max", "palette"),
     *("valid_min", "valid_max", "valid_range", "actual_range", "IMAGE_MINMAXRANGE"),
 )
+_CALIBRATION = "scale_factor", "add_offset"
 
 
 class UnclearError(ValueError):
@@ -174,8 +175,14 @@ class Result(NamedTuple):
     source: Stack
     layout: Layout
     dtype: np.dtype[Any]
-    palette: Array | None
     tile: Shape
+    palette: Array | None = None  # of the labels
+    keeps_values: bool = False  # whether its channels and values mean what the source's do, as if denoised
+
+    @property
+    def stale_attributes(self) -> tuple[str, ...]:
+        """The attributes of the source's array that it must not copy."""
+        return _OF_THE_VALUES if self.keeps_values else (*_OF_THE_VALUES, *_CALIBRATION)
 
 
 class Format:
@@ -205,9 +212,9 @@ class Format:
 
     def create(self, path: Path, results: list[Result]) -> list[int]:
         """Make a file with room for the results, and return their offsets. By default it has no header."""
-        ((_, layout, dtype, *_),) = results
+        (result,) = results
         with path.open("wb") as file:
-            file.truncate(math.prod(layout.shape) * dtype.itemsize)
+            file.truncate(math.prod(result.layout.shape) * result.dtype.itemsize)
         return [0]
 
     def target(self, path: Path, result: Result, offset: int) -> Any:
@@ -235,19 +242,31 @@ def letters(names: Iterable[str | None]) -> str:
     return "".join(_LETTERS.get((name or "").strip().lower(), "Q") for name in names)
 
 
-def choose(path: Path, found: Mapping[str, str], wanted: str | None) -> str:
-    """Return the name of the data set to read. `found` describes each one that could be an image."""
-    if not found:
+def is_metadata(shape: Shape) -> bool:
+    """Return whether an array is a scalar, a vector or a small matrix, all of which a result keeps."""
+    return math.prod(shape) <= (_MAX_VECTOR if len(shape) < 2 else _MAX_MATRIX)
+
+
+def choose(path: Path, arrays: Mapping[str, Any], wanted: str | None) -> str:
+    """Return the name of the array to read: the only image, in the group `wanted` if that is given."""
+    if not arrays:
         raise ValueError("it holds no array of numbers with two axes or more")
-    if wanted is None and len(found) == 1:
-        return next(iter(found))
-    if wanted is not None and wanted.strip("/") in found:
-        return wanted.strip("/")
-    lines = [f"\n  {name}: {about}" for name, about in found.items()]
+    images = {name: each for name, each in arrays.items() if not is_metadata(each.shape)} or arrays
+    group = (wanted or "").strip("/")
+    within = [name for name in images if not group or f"{name}/".startswith(f"{group}/")]
+    if len(within) == 1:
+        return within[0]
+    fault = "holds several data sets" if within else f"has no data set {wanted!r}, only"
+    listed = {name: f"{images[name].shape} {images[name].dtype}" for name in within or images}
+    raise unclear(f"{path} {fault}", listed)
+
+
+def unclear(problem: str, choices: Mapping[str, str]) -> UnclearError:
+    """Return an error that lists the user's choices, each with its description."""
+    lines = [f"\n  {name}: {about}" for name, about in choices.items()]
     if len(lines) > _MAX_LISTED:
         lines[_MAX_LISTED:] = [f"\n  and {len(lines) - _MAX_LISTED} more"]
-    fault = "holds several data sets" if wanted is None else f"has no data set {wanted!r}, only"
-    raise UnclearError(f"{path} {fault}:{''.join(lines)}")
+    return UnclearError(f"{problem}:{''.join(lines)}")
 
 
 def colours(indices: Array, palette: Array) -> Array:

@@ -10,16 +10,7 @@ import zarr
 
 from tapegraph.backend.devices import Array
 from tapegraph.imaging.formats.arrays import ChunkedArray, enlarged
-from tapegraph.imaging.formats.stack import (
-    MAX_COPIED,
-    OF_THE_VALUES,
-    Format,
-    Layout,
-    Result,
-    Stack,
-    choose,
-    letters,
-)
+from tapegraph.imaging.formats.stack import Format, Layout, Result, Stack, choose, is_metadata, letters
 
 _XARRAY_NAMES = "_ARRAY_DIMENSIONS"
 _MAX_CHUNK, _MAX_LABEL = (16, 512, 512), 2**16 - 1
@@ -37,8 +28,7 @@ class Zarr(Format):
             if isinstance(node, zarr.Group) and (pyramid := _pyramid(node)):
                 name = f"{name}/{pyramid['datasets'][0]['path']}"
             elif not _is_image(node):
-                found = {key: f"{each.shape} {each.dtype}" for key, each in _images(root, "")}
-                name = choose(path, found, dataset)
+                name = choose(path, dict(_images(root, "")), dataset)
             data = root[name]
         chunks = enlarged(data.chunks, data.shape, data.dtype.itemsize)
         array = ChunkedArray(data.shape, np.dtype(data.dtype), chunks, data.__getitem__)
@@ -46,7 +36,8 @@ class Zarr(Format):
         return [Stack(path, self, array, layout, name, palette=_palette(root, name) if name else None)]
 
     def create(self, path: Path, results: list[Result]) -> list[int]:
-        ((source, layout, dtype, palette, tile),) = results
+        (result,) = results
+        source, layout = result.source, result.layout
         old: Any = zarr.open(source.path, mode="r")
         data, version = old[source.name] if source.name else old, old.metadata.zarr_format
         names = _names(old, source.name)
@@ -54,25 +45,26 @@ class Zarr(Format):
             names = list(source.layout.axes.lower())  # as --axes gave them
         new_channel = layout.axes.index("C") if len(layout.axes) > len(names) else None
         names = _inserted(names, new_channel, "c")
-        attributes = {key: value for key, value in data.attrs.items() if key not in OF_THE_VALUES}
+        attributes = {key: value for key, value in data.attrs.items() if key not in result.stale_attributes}
         if _XARRAY_NAMES in attributes or (version == 2 and all(names)):
             attributes[_XARRAY_NAMES] = names
         if isinstance(attributes.get("axes"), list | str) and new_channel is not None:
             attributes["axes"] = names
-        if palette is not None:
-            attributes["palette"] = palette[:256].tolist()
+        if result.palette is not None:
+            attributes["palette"] = result.palette[:256].tolist()
         if source.name:
-            _copy_groups(old, path, source.name, new_channel, palette)
-        sides = tuple(map(_chunk_side, tile, layout.size, _MAX_CHUNK))
+            _copy_groups(old, path, result, new_channel)
+        sides = tuple(map(_chunk_side, result.tile, layout.size, _MAX_CHUNK))
         settings: dict[str, Any] = {"dimension_names": names} if version == 3 and any(names) else {}
         if version == 2:
             separator = data.metadata.dimension_separator
             settings["chunk_key_encoding"] = {"name": "v2", "separator": separator}
+            settings["fill_value"] = 0 if data.fill_value == 0 else None  # which xarray reads as NaN
         zarr.create_array(
             path,
             name=source.name,
             shape=layout.shape,
-            dtype=dtype,
+            dtype=result.dtype,
             chunks=layout.from_space(sides),
             attributes=attributes,
             zarr_format=version,
@@ -150,31 +142,37 @@ def _palette(root: Any, name: str) -> Array | None:
     return palette
 
 
-def _copy_groups(root: Any, path: Path, name: str, new_channel: int | None, palette: Array | None) -> None:
+def _copy_groups(root: Any, path: Path, result: Result, new_channel: int | None) -> None:
     """Make the groups above a result, with their attributes and their coordinates."""
-    for group, rest in _ancestors(root, name):
+    for group, rest in _ancestors(root, str(result.source.name)):
         attributes = copy.deepcopy(dict(group.attrs))
-        ome = attributes.get("ome", attributes)
-        for key in "omero", "image-label":  # how to show the input's values
-            ome.pop(key, None)
-        if pyramid := (ome.get("multiscales") or [None])[0]:
-            pyramid["datasets"] = [level for level in pyramid["datasets"] if level["path"] == rest]
-            ome["multiscales"] = [pyramid] if pyramid["datasets"] else []
-            if new_channel is not None:
-                _add_channel_axis(pyramid, new_channel)
-            if palette is not None:
-                colours = [
-                    (value, rgb) for value, rgb in enumerate(palette.tolist()) if value == 0 or any(rgb)
-                ]
-                ome["image-label"] = {
-                    "colors": [{"label-value": v, "rgba": [*rgb, 255]} for v, rgb in colours]
-                }
+        _adapt_ome(attributes.get("ome", attributes), rest, result, new_channel)
         version = root.metadata.zarr_format
         new = zarr.create_group(path, path=group.path, attributes=attributes, zarr_format=version)
-        for key, vector in group.arrays():
-            if vector.ndim < 2 and vector.size <= MAX_COPIED:
-                names = getattr(vector.metadata, "dimension_names", None)
-                new.create_array(key, data=vector[...], attributes=dict(vector.attrs), dimension_names=names)
+        for key, each in group.arrays():
+            if key != rest and is_metadata(each.shape) and (each.ndim < 2 or not _pyramid(group)):
+                new.create_array(
+                    key,
+                    data=each[...],
+                    fill_value=each.fill_value,
+                    attributes=dict(each.attrs),
+                    dimension_names=getattr(each.metadata, "dimension_names", None),
+                )
+
+
+def _adapt_ome(ome: dict[str, Any], level: str, result: Result, new_channel: int | None) -> None:
+    """Change a group's OME-Zarr metadata to that of a result, which is its only level."""
+    ome.pop("image-label", None)
+    if not result.keeps_values:
+        ome.pop("omero", None)  # the channels' names, colours and ranges
+    if pyramid := (ome.get("multiscales") or [None])[0]:
+        pyramid["datasets"] = [each for each in pyramid["datasets"] if each["path"] == level]
+        ome["multiscales"] = [pyramid] if pyramid["datasets"] else []
+        if new_channel is not None:
+            _add_channel_axis(pyramid, new_channel)
+        if result.palette is not None:
+            used = [(n, rgb) for n, rgb in enumerate(result.palette.tolist()) if n == 0 or any(rgb)]
+            ome["image-label"] = {"colors": [{"label-value": n, "rgba": [*rgb, 255]} for n, rgb in used]}
 
 
 def _add_channel_axis(pyramid: dict[str, Any], place: int) -> None:

@@ -155,8 +155,10 @@ class Output:
         return Unfinished(self._work / final.name, final, file_format, self.run.rank)
 
     def _result_for(self, stack: Stack, dtype: np.dtype[Any], tile: Shape) -> Result:
-        layout = self._destination(stack)[0].layout_for(stack, self.run.model.result_channels)
-        return Result(stack, layout, dtype, self.run.model.palette, tile)
+        model = self.run.model
+        layout = self._destination(stack)[0].layout_for(stack, model.result_channels)
+        keeps_values = self.run.keeps_values and layout.channels == stack.layout.channels == stack.channels
+        return Result(stack, layout, dtype, tile, model.palette, keeps_values)
 
     def _require_free(self, is_resumed: bool) -> None:
         for source, final in self.finals.items():
@@ -238,7 +240,7 @@ class SeriesOutput(Output):
         layout = Layout(
             "ZCYX", (len(self._places), self.run.model.result_channels, *self._places[0].slice.shape)
         )
-        return [Result(self._stacks[0], layout, dtype, None, layout.size)]
+        return [Result(self._stacks[0], layout, dtype, layout.size)]
 
     def _require_fit(self) -> None:
         super()._require_fit()
@@ -286,9 +288,7 @@ class _TileJob:
             return None
         self._note_brightness(image)
         if (is_missing := fill_missing(image, run.means[:, None, None, None])) is not None:
-            middle = model.slices // 2 * model.channels
-            own = slice(middle, middle + model.channels)
-            self.is_missing = is_missing[(own, *self.tile.kept[-3:])].any(0)
+            self.is_missing = is_missing[(model.middle, *self.tile.kept[-3:])].any(0)
             run.dtypes_with_missing.add(self.output.dtype)
         return x
 

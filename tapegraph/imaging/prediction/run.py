@@ -39,6 +39,7 @@ class Run:
         self.model = models.load(options.model, options.slices, options.segment)
         net = self.model.net
         self.device, self.means = net.weight.device, self.model.means()
+        self.keeps_values = self.model.keeps_values()
         self._geometry = geometry.of_dense_network(net)
         self._sharers = self.gather(platform.node()).count(platform.node())
         channels = net.in_channels + net.out_channels
