@@ -96,6 +96,23 @@ def test_a_small_matrix_is_kept_and_not_taken_for_an_image_and_a_group_names_its
     assert (inputs_of("a.nxs", dataset="/entry/data") == X[:, :1]).all()
 
 
+def test_a_plane_of_an_ome_set_is_read_without_the_other_files_and_keeps_the_pixel_size(run):
+    planes = "".join(
+        f'<TiffData FirstZ="{z}" PlaneCount="1"><UUID FileName="z{z}.ome.tif">urn:uuid:{z}</UUID></TiffData>'
+        for z in range(3)
+    )
+    pixels = 'DimensionOrder="XYZCT" Type="uint16" SizeX="20" SizeY="20" SizeZ="3" SizeC="1" SizeT="1"'
+    ome = (
+        f'<OME UUID="urn:uuid:1"><Image><Pixels {pixels} PhysicalSizeX="0.3">{planes}</Pixels></Image></OME>'
+    )
+    save("z1.ome.tif", X[1, 0], description=ome, metadata=None, ome=False)
+    net = new_model()
+    run("predict net z1.ome.tif")
+    with tifffile.TiffFile("msd-results/z1.ome.tif") as file:
+        assert 'PhysicalSizeX="0.3"' in file.ome_metadata
+        assert_close(file.asarray(), net(X[1:2, :1])[0, 0], 1e-5)
+
+
 def save_as_micro_manager(positions):
     """Write a file for each position, with OME metadata for them all, ImageJ's, and an index of the pages."""
     files = [f"a_MMStack_Pos{number}.ome.tif" for number in range(len(positions))]

@@ -21,6 +21,7 @@ class Image(NamedTuple):
     name: str = ""
     channels: Sequence[Attributes] = ()
     planes: Sequence[Attributes] = ()
+    is_spread: bool = False  # over several files
 
 
 def images(file: Any) -> list[Image]:
@@ -30,7 +31,10 @@ def images(file: Any) -> list[Image]:
     for image in _listed(tifffile.xml2dict(file.ome_metadata)["OME"].get("Image")):
         pixels = image["Pixels"]
         channels, planes = _listed(pixels.get("Channel")), _listed(pixels.get("Plane"))
-        found.append(Image(_picked(pixels, _SIZES), str(image.get("Name", "")), channels, planes))
+        files = {str(each.get("UUID")) for each in _listed(pixels.get("TiffData"))}
+        found.append(
+            Image(_picked(pixels, _SIZES), str(image.get("Name", "")), channels, planes, len(files) > 1)
+        )
     return found
 
 

@@ -35,20 +35,7 @@ class Tiff(Format):
     """Every series of a file is read, each as a stack, unless one is asked for."""
 
     def open(self, path: Path, dataset: str | None) -> list[Stack]:
-        # Micro-Manager's own index spans a set of files, and lacks the sizes that its OME metadata has.
-        with tifffile.TiffFile(path, is_mmstack=False) as file:
-            # With its OME metadata, one file of a set would stand for them all.
-            is_part = any(series.is_multifile for series in file.series)
-            stacks = [] if is_part else list(_stacks(path, file))
-            planes = sum(each.layout.volumes * each.layout.channels * each.layout.size[0] for each in stacks)
-            if not is_part and planes < (expected := (file.imagej_metadata or {}).get("images", 0)):
-                raise ValueError(f"it is cut short, with {planes} of its {expected} images")
-            if file.series[0].kind in ("generic", "uniform", "shaped") and _lacks_pages(file):
-                raise ValueError(f"it is cut short, after {len(file.pages)} pages")
-            inherited = next(iter(ome.images(file)), None) if is_part else None
-        if is_part:
-            with tifffile.TiffFile(path, is_mmstack=False, is_ome=False) as file:
-                stacks = list(_stacks(path, file, inherited))
+        stacks = _open(path)
         if dataset is None or len(stacks) == 1:
             return stacks
         titles = [each.metadata["ome"].name if each.metadata["ome"] else "" for each in stacks]
@@ -126,13 +113,6 @@ class PlainTiff(Tiff):
 FORMAT, PLAIN = Tiff(), PlainTiff()
 
 
-def _lacks_pages(file: Any) -> bool:
-    """Return whether the last page points to another past the file's end, which tifffile only logs."""
-    file.filehandle.seek(file.pages.next_page_offset)
-    pointer = file.filehandle.read(file.tiff.offsetsize)
-    return bool(int.from_bytes(pointer, "little" if file.byteorder == "<" else "big") >= file.filehandle.size)
-
-
 class _Part(NamedTuple):
     """The pages of a file that make one stack."""
 
@@ -143,9 +123,34 @@ class _Part(NamedTuple):
     series: Any = None  # if tifffile takes them for one
 
 
-def _stacks(path: Path, file: Any, inherited: ome.Image | None = None) -> Iterator[Stack]:
-    """Yield a file's stacks, without its thumbnails. `inherited` is the OME metadata of a set of files."""
-    images, parts = ome.images(file), list(_parts(file))
+def _open(path: Path) -> list[Stack]:
+    # Micro-Manager's own index spans a set of files, and lacks the sizes that its OME metadata has.
+    with tifffile.TiffFile(path, is_mmstack=False) as file:
+        images = ome.images(file)
+        if not any(each.is_spread for each in images):
+            stacks = list(_stacks(path, file, images))
+            _require_all_pages(file, stacks)
+            return stacks
+    # With its OME metadata, one file of a set would stand for them all.
+    with tifffile.TiffFile(path, is_mmstack=False, is_ome=False) as file:
+        return list(_stacks(path, file, images))
+
+
+def _require_all_pages(file: Any, stacks: list[Stack]) -> None:
+    planes = sum(each.layout.volumes * each.layout.channels * each.layout.size[0] for each in stacks)
+    if planes < (expected := (file.imagej_metadata or {}).get("images", 0)):
+        raise ValueError(f"it is cut short, with {planes} of its {expected} images")
+    if file.series[0].kind in ("generic", "uniform", "shaped"):
+        # The last page may point to another past the file's end, which tifffile only logs.
+        file.filehandle.seek(file.pages.next_page_offset)
+        pointer = file.filehandle.read(file.tiff.offsetsize)
+        if int.from_bytes(pointer, "little" if file.byteorder == "<" else "big") >= file.filehandle.size:
+            raise ValueError(f"it is cut short, after {len(file.pages)} pages")
+
+
+def _stacks(path: Path, file: Any, images: list[ome.Image]) -> Iterator[Stack]:
+    """Yield a file's stacks, without its thumbnails."""
+    parts = list(_parts(file))
     parts = [each for each in parts if not each.first.is_reduced] or parts
     for number, (first, axes, shape, pages, series) in enumerate(parts):
         palette, image, description = None, None, {}
@@ -161,8 +166,8 @@ def _stacks(path: Path, file: Any, inherited: ome.Image | None = None) -> Iterat
         elif kind == "shaped":
             entries = file.shaped_metadata[file.series.index(series)].items()
             description = {key: value for key, value in entries if key not in ("shape", "axes", "truncated")}
-        elif inherited is not None and set(axes) <= set("IYXS"):
-            kind, axes, image = "ome", axes.replace("I", "Z"), ome.Image(inherited.sizes)
+        elif images and set(axes) <= set("IYXS"):  # a part of an image that is spread over files
+            kind, axes, image = "ome", axes.replace("I", "Z"), ome.Image(images[0].sizes)
         if series is not None and series.dataoffset is not None:
             array: Any = RawArray(path, series.dataoffset, shape, first.dtype.newbyteorder(file.byteorder))
             if series.dataoffset + series.nbytes > file.filehandle.size:
