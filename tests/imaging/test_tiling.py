@@ -184,6 +184,24 @@ def test_files_are_read_and_written_a_tile_at_a_time(backend):
     assert_close(out[...], model(tg.tensor(x.astype("f4"))).numpy(), 1e-5)
 
 
+@pytest.mark.parametrize(
+    "axes, outputs, result_axes",
+    [("nyx", 1, "nyx"), ("nyx", 3, "ncyx"), ("zyx", 3, "czyx"), ("yxc", 1, "yxc"), ("xzcy", 3, "xzcy")],
+)
+def test_a_stored_stack_is_taken_with_the_axes_that_it_has(axes, outputs, result_axes, backend):
+    full = "nczyx" if "z" in axes else "ncyx"
+    x = images(*({"n": 4, "c": 2, "z": 5, "y": 21, "x": 30}[each] if each in axes else 1 for each in full))
+    model = (nn.Conv3d if "z" in axes else nn.Conv2d)(x.shape[1], outputs, 3, padding=1)
+    with h5py.File("a.h5", "w") as file:
+        file["x"] = np.einsum(f"{full}->{axes}", x)
+        expected = np.einsum(f"{full}->{result_axes}", model(tg.tensor(x)).numpy())
+        assert_close(predict_tiled(model, file["x"], axes=axes, tile=16), expected, 1e-5)
+        predict_tiled(
+            model, file["x"], axes=axes, tile=16, out=file.create_dataset("y", expected.shape, "f4")
+        )
+        assert_close(file["y"][()], expected, 1e-5)
+
+
 def test_reading_and_writing_go_on_while_the_model_runs():
     """The model waits in tile 1 until tile 2 is being read, and the writing of tile 0 waits for that."""
     reading, computing, waits = threading.Event(), threading.Event(), []
@@ -271,6 +289,7 @@ X = images(1, 2, 20, 20)
     "model, x, options, kind, message",
     [
         (dense, X[0], {}, ValueError, "expected real images (N, C, H, W)"),
+        (dense, X[0], {"axes": "TYX"}, ValueError, "a letter for each axis of (2, 20, 20)"),
         (dense, X, {"tile": 0}, ValueError, "tile to be at least 1"),
         (dense, X, {"margin": (1, 2, 3)}, ValueError, "one number or 2"),
         (dense, X, {"out": X}, ValueError, "apart from the images"),

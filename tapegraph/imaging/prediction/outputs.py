@@ -23,7 +23,7 @@ from tapegraph.imaging.formats.stack import Format, Layout, Result, Stack
 from tapegraph.imaging.names import counted
 from tapegraph.imaging.prediction.run import Run
 from tapegraph.imaging.prediction.unfinished import Unfinished
-from tapegraph.imaging.tiling.tiled import with_channels
+from tapegraph.imaging.tiling.axes import with_channels
 from tapegraph.imaging.tiling.tiles import Tile
 from tapegraph.imaging.volumes import Place
 
@@ -40,7 +40,11 @@ class Plan(NamedTuple):
 
 
 class Output:
-    """Rank 0 makes the `plan`, and every rank then `adopt`s it."""
+    """The result for one input file, which may hold several stacks.
+
+    Rank 0 makes the `plan`, and every rank then `adopt`s it. The `jobs` each `write` a tile, and `finish`
+    gives the file its name.
+    """
 
     def __init__(self, run: Run, places: list[Place], work: Path) -> None:
         self.run, self.source, self._work = run, places[0].slice.stack.path, work
@@ -161,6 +165,7 @@ class Output:
         return Result(stack, layout, dtype, tile, model.palette, keeps_values)
 
     def _require_free(self, is_resumed: bool) -> None:
+        """Refuse to replace a file without --overwrite, or one that is write-protected."""
         for source, final in self.finals.items():
             if final.exists() and not self.run.options.overwrite and not (is_resumed and self._is_own(final)):
                 raise ValueError(
@@ -226,7 +231,7 @@ class Output:
 class SeriesOutput(Output):
     """The results of a 3-D network for a volume that has a file for each slice.
 
-    Its tiles span many files. So the volume is first written as bare pixels, and then dealt out.
+    Its tiles span many files. So the volume is first written as bare pixels, and then split into them.
     """
 
     def _volumes(self) -> list[tuple[Shape, list[Place]]]:

@@ -5,7 +5,7 @@ import numbers
 import os
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -17,8 +17,9 @@ from tapegraph.data.collating import Allocate
 from tapegraph.engine.state import Listener, listening
 from tapegraph.engine.tensor import Tensor
 from tapegraph.imaging import pipeline
-from tapegraph.imaging.formats.arrays import Box, fill_missing, shape_of
+from tapegraph.imaging.formats.arrays import fill_missing, shape_of
 from tapegraph.imaging.tiling import geometry, tiles
+from tapegraph.imaging.tiling.axes import AsImages, as_images, with_channels
 from tapegraph.nn.module import Module
 from tapegraph.ops import checks
 from tapegraph.utils.errors import named
@@ -34,6 +35,7 @@ def predict_tiled(
     model: Callable[[Tensor], Tensor],
     images: Any,
     *,
+    axes: str | None = None,
     tile: int | Sequence[int] | None = None,
     margin: int | Sequence[int] | None = None,
     out: Any = None,
@@ -46,6 +48,10 @@ def predict_tiled(
     `images` is (N, C, H, W) or (N, C, D, H, W). It may be anything that takes slices, such as a memory map,
     an HDF5 data set or a Zarr array. So may `out`, which is then filled and returned. Reading and writing
     overlap with computing.
+
+    `axes` names other arrangements, by N, C, Z, Y and X: "NYX" is a stack of slices for a 2-D model, "ZYX" a
+    volume for a 3-D one, and "YXC" a picture. The result has the same axes. If it needs a C that they lack,
+    that comes first, or after a leading N.
 
     `tile` is the side of each piece of the result, and is by default chosen from the free memory. The model
     also sees `margin` pixels on each side, by default its receptive field, with which the result is the whole
@@ -64,10 +70,8 @@ def predict_tiled(
     from tqdm import tqdm
 
     images = images.detach().data if isinstance(images, Tensor) else images
-    shape = tuple(getattr(images, "shape", ()))
-    if len(shape) not in (4, 5) or 0 in shape or np.dtype(images.dtype).kind not in "biufV":
-        got = f"{images.dtype} {shape}" if shape else type(images).__name__
-        raise ValueError(f"expected real images (N, C, H, W) or (N, C, D, H, W) with some pixels, got {got}")
+    source = as_images(images, axes)
+    shape = source.shape
     if out is not None and _is_same_storage(out, images):
         raise ValueError("expected `out` to be apart from the images, since tiles read each other's pixels")
     cores = _per_axis(tile, len(shape) - 2, "tile", 1)
@@ -76,7 +80,7 @@ def predict_tiled(
     device = devices.resolve(device or (None if weight is None else weight.device))
     dtype = np.dtype(np.float32 if np.dtype(images.dtype).kind in "biu" else images.dtype).newbyteorder("=")
     dtype = dtype if weight is None else weight.dtype
-    limits = _limits(images)
+    limits = _limits(source)
     with _EvaluationMode(model) as mode:
         found = mode.switching(lambda: geometry.measure(model, shape[1:], dtype, device, limits))
         most = tiles.max_pixels(found, 2 * shape[1], device) if tile is None else 0
@@ -84,20 +88,15 @@ def predict_tiled(
         if shortfall := tiling.shortfall():
             warn(f"predict_tiled: {shortfall}")
         with tqdm(total=tiling.total(), unit="tile", disable=not progress) as bar:
-            work = _Work(model, images, out, tiling, dtype, fill, bar.update, threading.Lock())
+            work = _Work(model, source, out, tiling, dtype, fill, bar.update, threading.Lock())
             pipeline.run((_TileJob(work, each) for each in tiling.tiles()), device)
     return work.out
-
-
-def with_channels(box: Box) -> Box:
-    """Return a box of a `Tile` as an index of images (N, C, *spatial)."""
-    return (box[0], slice(None), *box[1:])
 
 
 @dataclass
 class _Work:
     model: Callable[[Tensor], Tensor]
-    images: Any
+    images: AsImages
     out: Any
     tiling: tiles.Tiling
     dtype: DType
@@ -105,28 +104,34 @@ class _Work:
     advance: Callable[[], Any]
     lock: threading.Lock  # since two tiles may lie in one chunk of `out`
 
+    def target(self, y: Tensor) -> AsImages:
+        """Return where results like `y` go. Only the first of them shows their channels and dtype."""
+        batch, *sides = self.tiling.output_shape
+        axes, shape = self.images.for_result((batch, y.shape[1], *sides))
+        if self.out is None:
+            self.out = np.empty(shape, y.dtype)
+        if tuple(self.out.shape) != shape:
+            raise ValueError(f"expected `out` to have the result's shape {shape}, got {self.out.shape}")
+        return AsImages(self.out, axes)
+
 
 @dataclass
 class _TileJob:
     work: _Work
     tile: tiles.Tile
     is_missing: Array | None = None
+    target: AsImages = field(init=False)
 
     def read(self, allocate: Allocate) -> Array:
         batch, *sides = shape_of(self.tile.window)
         x = allocate((batch, self.work.images.shape[1], *sides), self.work.dtype)
-        x[...] = _read(self.work.images, self.tile.window)
+        x[...] = self.work.images[self.tile.window]
         self.is_missing = fill_missing(x, self.work.fill)
         return x
 
     def compute(self, x: Tensor) -> Tensor:
-        work, y = self.work, geometry.checked(self.work.model(x), x.ndim)
-        batch, *sides = work.tiling.output_shape
-        shape = (batch, y.shape[1], *sides)
-        if work.out is None:
-            work.out = np.empty(shape, y.dtype)
-        if tuple(work.out.shape) != shape:
-            raise ValueError(f"expected `out` to have the result's shape {shape}, got {work.out.shape}")
+        y = geometry.checked(self.work.model(x), x.ndim)
+        self.target = self.work.target(y)
         y = y[with_channels(self.tile.kept)]
         if (y.shape[0], *y.shape[2:]) != shape_of(self.tile.target):
             raise ValueError("the model's output is too small for this margin; leave `margin` out")
@@ -136,7 +141,7 @@ class _TileJob:
         if self.is_missing is not None and y.dtype.kind in "fV":
             np.copyto(y, np.nan, casting="unsafe", where=self._missing_in_output(self.is_missing))
         with self.work.lock:
-            self.work.out[with_channels(self.tile.target)] = y
+            self.target[self.tile.target] = y
             self.work.advance()
 
     def _missing_in_output(self, is_missing: Array) -> Array:
@@ -153,16 +158,11 @@ class _TileJob:
         return is_missing
 
 
-def _read(images: Any, box: Box) -> Array:
-    values = images[with_channels(box)]
-    return values.get() if devices.is_gpu_array(values) else values
-
-
-def _limits(images: Any) -> tuple[float, float]:
+def _limits(images: AsImages) -> tuple[float, float]:
     """Return the range of the values in the middle of the first image, widened if they are all the same."""
     starts = [(n - min(n, _SAMPLED_SIDE)) // 2 for n in images.shape[2:]]
     middle = [slice(start, n - start) for start, n in zip(starts, images.shape[2:], strict=True)]
-    values = np.asarray(_read(images, (slice(0, 1), *middle)), np.float64)
+    values = images[(slice(0, 1), *middle)].astype(np.float64)
     values = values[np.isfinite(values)]
     low, high = (float(values.min()), float(values.max())) if values.size else (0.0, 0.0)
     return low, high if high > low else low + max(abs(low), 1)
