@@ -33,11 +33,11 @@ DEFAULTS = {
     "lr": (2e-3, 1e-2),
 }
 _DEFAULTS_IN_3D = {"depth": 40, "dilations": 4, "patch": 48, "batch": 2}
-_DEFAULTS_FOR_NOISY_PICTURES = {"patch": 64, "batch": 4}  # since it learns on patches of half the side
+_DEFAULTS_FOR_NOISY_PICTURES = {"patch": 64, "batch": 4}  # Neighbor2Neighbor halves a patch's side
 _MEANINGS = {
     "depth": "layers",
-    "dilations": "the largest; layers take 1 up to it in turn",
-    "steps": "in all",
+    "dilations": "the largest dilation; layers take 1 up to it in turn",
+    "steps": "training steps in all",
     "patch": "side of the squares or cubes that it trains on",
     "batch": "patches a step",
     "lr": "the highest learning rate",
@@ -112,11 +112,11 @@ def add_commands(parser: argparse.ArgumentParser, result_format: str = "same") -
 
 def _add_training(add: Callable[..., Any]) -> None:
     add("inputs", nargs="?", type=Path, help="a file of images, or a folder of such files")
-    add("targets", nargs="?", type=Path, help="likewise, with the same names or numbers")
-    add("--out", type=Path, default=Path("msd-output"), help="for the model (default: %(default)s)")
+    add("targets", nargs="?", type=Path, help="what each input should become, with matching names")
+    add("--out", type=Path, default=Path("msd-output"), help="the model's folder (default: %(default)s)")
     add("--segment", action="store_true", help="each value or colour in the targets is a class")
     add("--self-supervised", action="store_true", help="learn to denoise the inputs, with no targets")
-    add("--ndim", type=int, choices=(2, 3), default=2, help="of the filters (default: %(default)s)")
+    add("--ndim", type=int, choices=(2, 3), default=2, help="2-D or 3-D filters (default: %(default)s)")
     add("--slices", type=_odd, default=1, help="neighbouring slices to take as channels, with the middle one")
     add("--unlabelled", type=_pixel, metavar="VALUE", help="ignore target pixels of this value or '#rrggbb'")
     add("--sparse", action="store_true", help="allow inputs that have no target")
@@ -126,29 +126,35 @@ def _add_training(add: Callable[..., Any]) -> None:
         nargs=2,
         type=Path,
         metavar=("INPUTS", "TARGETS"),
-        help="(default: a tenth of the data)",
+        help="data to validate on (default: a tenth of the training data)",
     )
-    add("--validate-every", type=_count, default=200, metavar="STEPS", help="and save (default: %(default)s)")
+    add(
+        "--validate-every",
+        type=_count,
+        default=200,
+        metavar="STEPS",
+        help="steps between validations and checkpoints (default: %(default)s)",
+    )
     add("--restart", action="store_true", help="overwrite the run in --out, instead of resuming it")
     for name, (usual, for_pictures) in DEFAULTS.items():
         in_3d = f", {_DEFAULTS_IN_3D[name]} in 3-D" if name in _DEFAULTS_IN_3D else ""
         about = f"{_MEANINGS[name]} (default: {usual}{in_3d}, or {for_pictures} without files)"
         add(f"--{name}", type=_rate if name == "lr" else _count, help=about)
     add("--width", type=_count, default=1, help="channels a layer (default: %(default)s)")
-    add("--seed", type=_whole, default=0, help="(default: %(default)s)")
+    add("--seed", type=_whole, default=0, help="the random seed (default: %(default)s)")
     add("--target-dataset", metavar="NAME", help="as --dataset, for the targets")
     add("--target-axes", type=_axes, metavar="AXES", help="as --axes, for the targets")
     add("--target-channels", type=_marks, default=(), metavar="MARKS", help="as --channels, for the targets")
 
 
 def _add_prediction(add: Callable[..., Any]) -> None:
-    add("model", type=Path, help="from train, or a model or checkpoint file of the msdnet package")
+    add("model", type=Path, help="the folder or file from train, or a file of the msdnet package")
     add("inputs", type=Path, help="a file of images, or a folder of such files")
     add(
         "--out",
         type=Path,
         default=Path("msd-results"),
-        help="gets a result for each file (default: %(default)s)",
+        help="the results' folder (default: %(default)s)",
     )
     add("--overwrite", action="store_true", help="replace results that are there")
     add("--skip-existing", action="store_true", help="keep results that are there, and do the other inputs")
@@ -158,7 +164,7 @@ def _add_prediction(add: Callable[..., Any]) -> None:
         action="store_true",
         help="write a regression as float32, even if its targets were integers",
     )
-    add("--tile", type=_count, metavar="SIDE", help="of the pieces of a result (default: by the free memory)")
+    add("--tile", type=_count, metavar="SIDE", help="a tile's side in pixels (default: by the free memory)")
     add("--margin", type=_whole, metavar="PIXELS", help="around each tile (default: the receptive field)")
     add("--segment", action="store_true", help="for an msdnet file: write the number of the likeliest class")
     add("--slices", type=_odd, help="for an msdnet file: the neighbouring slices that it takes")

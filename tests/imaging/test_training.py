@@ -365,7 +365,7 @@ def test_held_out_pixels_are_not_trained_on(monkeypatch):
     monkeypatch.setattr(volumes, "_BAND_PIXELS", 30)
     save("in/a.png", labels := noise(20, 10) % 2), save("out/a.png", labels)
     data, area = labelled(), (slice(0, 20), slice(0, 10))
-    kept, held = (part.labels(part.samples[0], area)[1] for part in (data.training, data.validation))
+    kept, held = (part.samples[0].labels(data.targets, area)[1] for part in (data.training, data.validation))
     assert (kept != held).all()
     for value in 0, 1:
         own = np.flatnonzero(labels == value)

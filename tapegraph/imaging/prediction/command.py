@@ -121,7 +121,11 @@ def _announce(run: Run, pending: list[Output], finished: int) -> None:
 
 
 def _write(run: Run, pending: list[Output]) -> None:
-    """Compute this rank's tiles. They are consecutive, so that they share the chunks that are decoded."""
+    """Compute this rank's share: whole files if there are many, or else a part of all the tiles.
+
+    A rank's tiles are consecutive, so that they share the chunks that are decoded. A file that one rank
+    writes gets its name with its last tile. Shared files get theirs from rank 0, after all have finished.
+    """
 
     def share_of(count: int) -> slice:
         return slice(count * run.rank // run.size, count * (run.rank + 1) // run.size)

@@ -1,4 +1,4 @@
-"""`msd train`: the loop that trains, validates, keeps the best model, and resumes."""
+"""The loop that trains, validates, keeps the best model, and resumes."""
 
 import contextlib
 import functools
@@ -65,7 +65,8 @@ class _Trainer:
             self.task.examples(sampler.draw(self._data.training, rng), rng) for _ in range(_SCALING_PATCHES)
         ]
         everywhere = np.hstack([_pixels(each.x, np.isfinite(each.x).all(1, keepdims=True)) for each in drawn])
-        x, y = (np.hstack([_pixels(each[i], each.counts) for each in drawn]) for i in (0, 1))
+        x = np.hstack([_pixels(each.x, each.counts) for each in drawn])
+        y = np.hstack([_pixels(each.target, each.counts) for each in drawn])
         if not x.size:
             raise ValueError("too few neighbouring pixels have values to learn from")
         is_regression, as_image = self.model.classes is None, (slice(None), *[None] * (net.ndim - 1))

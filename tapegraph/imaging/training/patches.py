@@ -48,7 +48,7 @@ class Sampler(NamedTuple):
         counts = np.zeros((1, *sides), bool)
         for number, each in enumerate(volume[box[0]]):
             if (labelled := part.by_slice.get(each)) is not None:
-                target[:, number], counts[0, number] = part.labels(labelled, box[1:])
+                target[:, number], counts[0, number] = labelled.labels(part.targets, box[1:])
         middle = self.slices // 2 * self.channels
         counts &= np.isfinite(x[middle : middle + self.channels]).all(0)
         return [x, np.where(counts, target, target.dtype.type(0)), counts]

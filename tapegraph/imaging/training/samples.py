@@ -40,9 +40,19 @@ class Sample:
     place: Place
     target: Slice
     counts: Array  # of each class's labelled pixels
-    anchors: Array | None = None  # some of them from all over, as flat positions; None if all are labelled
+    anchors: Array | None = None  # flat positions of labelled pixels to put patches on; None if all are
     cuts: Array | None = None  # for each class, the flat position from which it is held out
     is_held_out: bool = False
+
+    def labels(self, targets: Targets, area: Box) -> tuple[Array, Array]:
+        """Return the target (channels, height, width) in a box, and which of its pixels count."""
+        image, is_labelled = targets.read(self.target, area)
+        target = targets.number(image, is_labelled)
+        if self.cuts is not None:
+            rows, columns = np.ogrid[area]
+            cuts = self.cuts[target[0]] if targets.segment else self.cuts[0]
+            is_labelled &= (rows * self.target.shape[1] + columns >= cuts) == self.is_held_out
+        return target, is_labelled
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,16 +65,6 @@ class Part:
     @cached_property
     def by_slice(self) -> dict[Slice, Sample]:
         return {each.place.slice: each for each in self.samples}
-
-    def labels(self, sample: Sample, area: Box) -> tuple[Array, Array]:
-        """Return the target (channels, height, width) in a box, and which of its pixels count."""
-        image, is_labelled = self.targets.read(sample.target, area)
-        target = self.targets.number(image, is_labelled)
-        if sample.cuts is not None:
-            rows, columns = np.ogrid[area]
-            cuts = sample.cuts[target[0]] if self.targets.segment else sample.cuts[0]
-            is_labelled &= (rows * sample.target.shape[1] + columns >= cuts) == sample.is_held_out
-        return target, is_labelled
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,7 @@ def open_pairs(inputs: Path, targets: Path | None, choices: tuple[Choice, Choice
 
 
 def survey(sets: list[Pairs], segment: bool, unlabelled: Value | None) -> Data:
-    """`sets` is the training pairs, and then the validation pairs if there are any."""
+    """Read and check the data. `sets` is the training pairs, and then any validation pairs."""
     inputs = [each for pairs in sets for each in pairs.inputs]
     all_targets = [each for pairs in sets for each in pairs.targets.values()]
     for group in [inputs] if segment else [inputs, all_targets]:
@@ -161,9 +161,10 @@ def _require_one_range(slices: list[Slice]) -> None:
 
 
 class _Surveyor:
+    """Reads each pair to count its labelled pixels, and keeps a checksum of all that it reads."""
+
     def __init__(self, targets: Targets, channels: int, slices: int) -> None:
         self.channels, self.checksum, self._targets = channels, 0, targets
-        self._reader = Part([], targets)
         self._anchors = int(np.clip(_ALL_ANCHORS // slices, 100, _MAX_ANCHORS))
 
     def samples(self, pairs: Pairs, advance: Callable[[], object]) -> Iterator[Sample]:
@@ -176,7 +177,11 @@ class _Surveyor:
                 yield sample
 
     def hold_out(self, samples: list[Sample]) -> tuple[list[Sample], list[Sample]]:
-        """Hold out one slice in ten. If that takes none or a whole class, the end of each class in each."""
+        """Split the samples into those for training and those for validation.
+
+        One slice in ten is held out. If there are too few, or training would lose a class, the last tenth of
+        each class's pixels in each slice is held out instead.
+        """
         if len(samples) >= _HELD_OUT:
             held = range(_HELD_OUT // 2, len(samples), _HELD_OUT)
             kept = [each for i, each in enumerate(samples) if i not in held]
@@ -198,7 +203,7 @@ class _Surveyor:
         for band in sample.target.bands():
             x = np.empty((self.channels, 1, *shape_of(band)), np.float32)
             volumes.read_input(volume, (slice(z, z + 1), *band), 1, x)
-            target, is_labelled = self._reader.labels(sample, band)
+            target, is_labelled = sample.labels(self._targets, band)
             for array in x, target, is_labelled:
                 self.checksum = zlib.crc32(np.ascontiguousarray(array).data, self.checksum)
             positions = np.flatnonzero(is_labelled & np.isfinite(x).all((0, 1)))
@@ -208,6 +213,7 @@ class _Surveyor:
             yield positions + band[0].start * band[1].stop, classes
 
     def _measured(self, sample: Sample) -> Sample:
+        """Return the sample with its `counts` and `anchors`."""
         counts, anchors = np.zeros(MAX_CLASSES + 1, np.int64), []
         for positions, classes in self._pixels(sample):
             counts += np.bincount(classes, minlength=len(counts))
@@ -219,6 +225,7 @@ class _Surveyor:
         return replace(sample, counts=counts, anchors=np.concatenate(chosen))
 
     def _cuts(self, sample: Sample) -> Array:
+        """Return, for each class, the flat position at which the last tenth of its pixels begins."""
         cuts = np.full(len(sample.counts), np.prod(sample.target.shape))
         to_keep = sample.counts - sample.counts // _HELD_OUT
         for positions, classes in self._pixels(sample):
@@ -245,6 +252,6 @@ def released_checksum(data: Data, slices: int) -> int:
                 (slices * data.channels, 1, *sample.target.shape), "u1" if stack.is_indexed else stack.dtype
             )
             volumes.read_input(volume, (slice(z, z + 1), *area), slices, x)
-            for array in x, *part.labels(sample, area):
+            for array in x, *sample.labels(data.targets, area):
                 code = zlib.crc32(np.ascontiguousarray(array).data, code)
     return code
