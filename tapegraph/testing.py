@@ -81,7 +81,7 @@ def _as_double(x: Any) -> _Host | None:
 
 
 def _gradient_function(function: _Function, count: int) -> _Function:
-    """From the inputs and a weight for each output, to the inputs' gradients."""
+    """Return the function from the inputs and a weight for each output to the inputs' gradients."""
     return lambda *tensors: list(vjp(function, *tensors[:count])[1](list(tensors[count:])))
 
 
@@ -118,7 +118,7 @@ def _check(
 
 
 def _weights(shape: devices.Shape, dtype: dtypes.DType, rng: np.random.Generator) -> _Host:
-    """Random, in double precision, and none near 0."""
+    """Return random weights in double precision, none of which is near 0."""
     turns = np.exp(2j * np.pi * rng.random(shape)) if dtype.kind == "c" else rng.choice([-1, 1], shape)
     return np.asarray(rng.uniform(0.5, 1.5, shape) * turns)
 
@@ -228,7 +228,7 @@ def _as_list(results: Any) -> list[Any]:
 
 
 def _compare(what: str, got: Tensor, expected: Tensor, tolerance: float | None) -> None:
-    """NaN and infinities must be at the same places."""
+    """Raise AssertionError unless they are close, with NaN and infinities at the same places."""
     if got.shape != expected.shape:
         raise AssertionError(
             f"check_kernel: {what} has shape {got.shape}, but the twin's has {expected.shape}"

@@ -105,7 +105,8 @@ def schedule(wanted: Sequence[Value], others: Sequence[Value]) -> collections.de
         if value in required or _is_worth_storing(value, cone, reads, demand):
             homes[value] = _place(value, cone, reads, kernels, homes)
             required.update([each for each in reads if homes.get(each) is not homes[value]])
-            required.update([value] * bool(demand and demand.is_held))
+            if demand and demand.is_held:
+                required.add(value)
         else:
             cones[value] = cone, reads
             required.update(reads if demand and demand.is_held else ())

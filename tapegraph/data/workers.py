@@ -13,7 +13,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-_PATIENCE = 1.0  # seconds to wait for the threads to end
+_JOIN_TIMEOUT = 1.0  # seconds to wait for the threads to end
 _POLL = 0.1  # seconds; on Windows, Ctrl-C does not end a wait
 
 Setting = Callable[[], contextlib.AbstractContextManager[Any]]
@@ -66,11 +66,11 @@ def _work(jobs: _Jobs, setting: Setting, is_stopped: Callable[[], bool]) -> None
 
 
 def _stop(stopped: threading.Event, jobs: _Jobs, threads: list[threading.Thread]) -> None:
-    """A thread that is still inside a user's call after `_PATIENCE` ends when that call returns."""
+    """A thread that is still inside a user's call after `_JOIN_TIMEOUT` ends when that call returns."""
     stopped.set()
     for _ in threads:
         jobs.put(None)
-    deadline = time.monotonic() + _PATIENCE
+    deadline = time.monotonic() + _JOIN_TIMEOUT
     for thread in threads:
         if thread.is_alive() and thread is not threading.current_thread():  # the collector may run in one
             thread.join(max(deadline - time.monotonic(), 0))

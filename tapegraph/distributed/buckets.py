@@ -29,7 +29,7 @@ def exchange(parameters: list[Tensor], share: float, add_up: Callable[[Array], A
 
 
 def _buckets(parameters: list[Tensor]) -> Iterator[list[Tensor]]:
-    """Of one device and dtype. A parameter that is larger than a bucket has one to itself."""
+    """Group parameters of one device and dtype. One that is larger than a bucket has its own."""
     kinds: dict[object, list[Tensor]] = {}
     for p in parameters:
         kinds.setdefault((p.device, p.dtype), []).append(p)

@@ -20,7 +20,7 @@ from tapegraph.backend.devices import Array
 
 INSTALL = 'pip install "tapegraph[mpi]"'
 
-# Of MPICH and its kin, Open MPI, srun and torchrun.
+# The variables that MPICH and its derivatives, Open MPI, srun and torchrun set.
 _SIZES = "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "WORLD_SIZE"
 _RANKS_PROCESS = "TAPEGRAPH_RANK_PID"
 _GREETING = np.dtype([("purpose", "S24"), ("detail", "u8"), ("number", "f8")])
@@ -69,7 +69,7 @@ def _join(timeout: float) -> "Job | None":
 
 
 class Job:
-    """Every rank must make the same calls in the same order. Arrays are row-major, and on the host."""
+    """MPI's collectives, on row-major host arrays. Every rank must make the same calls in the same order."""
 
     def __init__(self, mpi: Any) -> None:
         self._mpi, self._ranks = mpi, mpi.COMM_WORLD.Dup()  # apart from the user's own messages
@@ -105,12 +105,12 @@ class Job:
         return values
 
     def sum(self, array: Array) -> None:
-        """In place. It follows a meeting."""
+        """Sum an array over the ranks, in place. Call `meet` first."""
         for piece in _pieces(array):
             self._wait(lambda x: self._ranks.Iallreduce(self._mpi.IN_PLACE, x), piece, self.timeout)
 
     def broadcast(self, array: Array) -> None:
-        """Overwrite with rank 0's. It follows a meeting."""
+        """Overwrite an array with rank 0's. Call `meet` first."""
         for piece in _pieces(array.reshape(-1).view(np.uint8)):
             self._wait(self._ranks.Ibcast, piece, self.timeout)
 
@@ -122,7 +122,7 @@ class Job:
         return greetings
 
     def _wait(self, start: Any, memory: Array, timeout: float, may_nap: bool = False) -> None:
-        """MPI moves data only while it is asked, so only a meeting can nap."""
+        """Wait for a request. MPI moves data only while it is polled, so only a meeting may sleep."""
         if self._unfinished is not None:
             raise RuntimeError("an earlier exchange was cut short, so the ranks are out of step")
         self._unfinished = memory

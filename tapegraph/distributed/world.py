@@ -4,7 +4,6 @@ import math
 import numbers
 import os
 import platform
-import warnings
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -22,6 +21,7 @@ from tapegraph.engine.tensor import Operand, Tensor
 from tapegraph.kernels.training import random
 from tapegraph.nn.module import Module
 from tapegraph.utils.errors import named
+from tapegraph.utils.source import warn
 
 Held = TypeVar("Held")
 
@@ -72,7 +72,7 @@ def _communicator(job: jobs.Job, device: str) -> nccl.Communicator | None:
     else:
         return nccl.Communicator(job.rank, job.size, lambda value: job.gather("init", value)[0])
     if job.rank == 0:
-        warnings.warn(f"distributed.init: gradients go through the host, since {why}", stacklevel=4)
+        warn(f"distributed.init: gradients go through the host, since {why}")
     return None
 
 
@@ -203,7 +203,11 @@ class World:
         return devices.to_device(host, devices.device_of(array))
 
     def _compare(self, job: jobs.Job, parameters: list[Tensor], is_first: bool) -> None:
-        """Later it only warns: unlike machines can differ in the last bit, which should end no run."""
+        """Check that the ranks have the same weights.
+
+        After the first time it only warns: unlike machines can differ in the last bit, which should end no
+        run.
+        """
         own = [zlib.crc32(devices.to_host(p._array).tobytes()) for p in parameters]
         first, *others = job.gather("average_gradients", own)
         for rank, theirs in enumerate(others, 1):
@@ -212,15 +216,16 @@ class World:
                 if is_first:
                     raise RuntimeError(f"{fault}. Call world.broadcast(model) before the first step")
                 cure = "Give every rank the same optimizer state and rate, and clip after averaging"
-                warnings.warn(
-                    f"average_gradients: the ranks are drifting apart: {fault}. {cure}", stacklevel=4
-                )
+                warn(f"average_gradients: the ranks are drifting apart: {fault}. {cure}")
                 break
         self._compared.update(p._key for p in parameters)
 
 
 def _tensors(given: Any, is_state: bool = False) -> list[Tensor]:
-    """Each once. State includes buffers and raw arrays. A set has no order that the ranks share."""
+    """Return each tensor once, with buffers and raw arrays if state is asked for.
+
+    A set is refused, since the ranks would not agree on its order.
+    """
     is_one = isinstance(given, Module | Tensor | set | frozenset) or devices.is_array(given)
     tensors: list[Tensor] = []
     for each in given if isinstance(given, Iterable) and not is_one else [given]:

@@ -296,7 +296,9 @@ def _note_origin(results: Sequence[Tensor], tensors: Sequence[Tensor], op_name: 
     if not nodes:
         return
     names = [node.name or (op_name if node.kind else None) for node in nodes]
-    if origin := origin_of(names + [None] * (len(nodes) < len(tensors))):  # None is for those with no name
+    if len(nodes) < len(tensors):
+        names.append(None)  # for the inputs that have no name
+    if origin := origin_of(names):
         for y in results:
             y._own_node().name = y._label or origin
 

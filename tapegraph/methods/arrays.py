@@ -342,7 +342,7 @@ class ArrayMethods:
 
     def transpose(self, *axes: int | Shape) -> Tensor:
         """`permute`, or the axes reversed. An order that changes nothing, such as (0, 1), raises."""
-        if axes and local.state.rebinding is not None:  # NumPy code means no exchange by it
+        if axes and local.state.rebinding is not None:  # in NumPy code, (0, 1) is no mistaken exchange
             return tg.permute(self, *axes)
         return tg.transpose(self, tg.ops.checks.unpack(axes) if axes else None)
 

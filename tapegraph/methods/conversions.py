@@ -72,7 +72,7 @@ class Conversions:
         return self.numpy().tolist()
 
     def __hash__(self: Tensor) -> int:
-        """It goes by identity. But NumPy code may use a constant scalar as a key."""
+        """Hash by identity, or by value for a constant scalar in NumPy code, which may use it as a key."""
         rebinding = local.state.rebinding
         if (
             rebinding

@@ -92,7 +92,8 @@ class GraphMethods:
         if self in local.state.graphs:
             traits.append("recording")
         traits += [name for name in ("check_nan", "profile") if getattr(self._watch, name, False)]
-        traits += ["record_frozen"] * bool(self._records_frozen)
+        if self._records_frozen:
+            traits.append("record_frozen")
         return f"<Graph of {', '.join(traits)}>"
 
     @staticmethod

@@ -21,7 +21,7 @@ _NOT_IN_PLACE = (
 
 
 class Layer(Module):
-    """Its `repr` shows the arguments that it keeps as attributes, and its constructor's errors name it.
+    """A built-in layer. Its `repr` shows its arguments, and its constructor's errors name it.
 
     Layers that differ only in an op or in a number of spatial axes give those as class keywords.
     """

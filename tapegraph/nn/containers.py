@@ -61,18 +61,20 @@ class _Container(Module):
             )
         super().add_module(name, module)
 
-    def _named_it(self, key: str, member: Module) -> bool:
+    def _has_named(self, key: str, member: Module) -> bool:
         return member._scope == f"{self._prefix}{key} ({type(member).__name__})"
 
 
 class _Uncalled(_Container):
-    def _call_it(self, name: str) -> None:
-        """It opens no scope, so its members' scopes carry its name: "blocks.0 (Linear)"."""
-        super()._call_it(name)
-        members = [(key, member) for key, member in self._own_modules() if self._named_it(key, member)]
+    """A container that is never called, and so opens no scope."""
+
+    def _set_name(self, name: str) -> None:
+        """Put its name before its members' scopes too: "blocks.0 (Linear)"."""
+        super()._set_name(name)
+        members = [(key, member) for key, member in self._own_modules() if self._has_named(key, member)]
         self._prefix = f"{name}."
         for key, member in members:
-            member._call_it(self._prefix + key)
+            member._set_name(self._prefix + key)
 
 
 class _Ordered(_Container):
@@ -135,7 +137,7 @@ class _Ordered(_Container):
         if not self._indexed().is_numbered:
             start, members = 0, self._members(slice(start)) + members
         for key in reversed(self._keys_in(slice(start, None))):
-            if self._named_it(key, module := vars(self)[key]):
+            if self._has_named(key, module := vars(self)[key]):
                 module._scope = None
             delattr(self, key)
         return self.extend(members)

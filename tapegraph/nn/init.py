@@ -38,7 +38,7 @@ _GAINS = dict.fromkeys(_LINEAR, 1.0) | {"tanh": 5 / 3, "relu": math.sqrt(2), "se
 
 
 def _filling(fill: Callable[Concatenate[Tensor, P], Tensor]) -> Callable[Concatenate[Tensor, P], Tensor]:
-    """It also takes `weight.data`, as PyTorch's code often passes."""
+    """Decorate an initialiser, so that it also takes `weight.data`, as PyTorch's code often passes."""
 
     @functools.wraps(fill)
     def call(x: Tensor, /, *args: P.args, **kwargs: P.kwargs) -> Tensor:

@@ -155,7 +155,7 @@ class Module(Rewindable):
             listener.on_attribute(self, name, value)
         if is_child:
             if value._scope is None:
-                value._call_it(self._prefix + name)
+                value._set_name(self._prefix + name)
         elif isinstance(value, Parameter):
             if value.name is None:
                 value.name = name
@@ -186,9 +186,9 @@ class Module(Rewindable):
             self._buffers = {key: is_saved for key, is_saved in self._buffers.items() if key != name}
 
     def _children_changed(self, name: str, is_new: bool) -> None:
-        """Hear that an attribute has become a child, or is one no longer. Containers keep an index so."""
+        """Called when an attribute becomes a child or stops being one, for containers to update an index."""
 
-    def _call_it(self, name: str) -> None:
+    def _set_name(self, name: str) -> None:
         self._scope = f"{name} ({type(self).__name__})"
 
     def add_module(self, name: str, module: Module | None) -> None:
@@ -440,7 +440,7 @@ class Module(Rewindable):
             for kind, names in zip(("missing", "unexpected"), keys, strict=True)
             if names and strict
         ]
-        cure = ["strict=False loads the keys that match"] * bool(faults)
+        cure = ["strict=False loads the keys that match"] if faults else []
         updates: dict[Tensor, tuple[str, Tensor]] = {}
         for key in filter(state_dict.__contains__, own):
             try:

@@ -23,9 +23,9 @@ class _Parameters(Module):
             value.name = value.name or self._prefix + key
         setattr(self, key, value)
 
-    def _call_it(self, name: str) -> None:
+    def _set_name(self, name: str) -> None:
         """It opens no scope, so its members' names carry its own: "weights.0"."""
-        super()._call_it(name)
+        super()._set_name(name)
         for key, member in self._own_parameters():
             if member.name == self._prefix + key:
                 member.name = f"{name}.{key}"

@@ -63,7 +63,7 @@ class _Recurrent(Layer):
         raise NotImplementedError
 
     def _input(self, x: Operand, *leading: str) -> Tensor:
-        """Checked to have one of these sets of axes before its features."""
+        """Return the input, after checking that it has one of these sets of axes before its features."""
         weight = getattr(self, "weight_ih" + self._first_suffix)
         x = as_tensor(x, weight.device)
         checks.require_weights(x, weight, None)
@@ -75,7 +75,7 @@ class _Recurrent(Layer):
         return x
 
     def _first_state(self, hx: Any, leading: tuple[int, ...], x: Tensor) -> State:
-        widths = [self.proj_size or self.hidden_size] + [self.hidden_size] * (self._kind == "lstm")
+        widths = [self.proj_size or self.hidden_size] + ([self.hidden_size] if self._kind == "lstm" else [])
         shapes = [(*leading, width) for width in widths]
         if hx is None:
             return [None] * len(shapes)

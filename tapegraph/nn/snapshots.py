@@ -18,7 +18,7 @@ def is_written_since(key: int, x: Tensor) -> bool:
 
 @contextlib.contextmanager
 def warning_of_writes(tensors: Iterable[Tensor]) -> Iterator[None]:
-    """Surround the copying that a `state_dict` does."""
+    """Warn if a tensor is written during the context, in which a `state_dict` copies them."""
     start = new_key()
     yield
     if any(is_written_since(start, x) for x in tensors):

@@ -21,7 +21,7 @@ from tapegraph.ops.operands import beside, first_of, tensors
 from tapegraph.ops.stats.statistics import aligned_weights, quantile_by, weighted_cov
 from tapegraph.utils.trees import leaves_of, map_leaves
 
-# By a reduction's names, the value that changes nothing, and the function that takes in one more.
+# By a reduction's names: its neutral value, and the binary function that it repeats.
 _REDUCTIONS: dict[str, tuple[float, Any]] = {
     **dict.fromkeys(["sum", "nansum", "add.reduce"], (0, np.add)),
     **dict.fromkeys(["prod", "nanprod", "multiply.reduce"], (1, np.multiply)),
@@ -56,7 +56,7 @@ def honour(call: Call, keyword: str) -> Any:
 
 
 def _hint(call: Call, value: Any) -> Any:
-    """For a keyword that cannot change the values of a call that NumPy accepts."""
+    """Drop a keyword that cannot change the values of a call that NumPy accepts."""
     return call.again()
 
 

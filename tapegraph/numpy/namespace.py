@@ -30,7 +30,7 @@ _PLAIN_ARRAYS = "ndarray", "IntegerArray"
 
 
 class Lacking(Exception):
-    """One of our functions cannot honour its arguments. It names them, as in `Lacking("order=5")`."""
+    """Raised by a function of ours for arguments that it does not support, as in `Lacking("order=5")`."""
 
 
 class HoldsTensors:
@@ -146,7 +146,7 @@ def on_values(function: Function, name: str, args: Any, kwargs: dict[str, Any], 
 
 
 def _read_only(value: Any) -> Any:
-    """A write would be lost on a GPU, and hidden from the tape on a CPU."""
+    """Return a read-only host array. A write would be lost on a GPU, and hidden from the tape on a CPU."""
     if isinstance(value, HoldsTensors):
         return value._on_values()
     if not isinstance(value, Tensor):

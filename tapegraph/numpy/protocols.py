@@ -43,7 +43,7 @@ _FOR_A_WRITE = (
 
 
 class _NotHonoured(Exception):
-    """Its argument is the keyword."""
+    """Raised for a keyword that our op lacks. Its argument is that keyword."""
 
 
 def call_ufunc(ufunc: np.ufunc, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -80,7 +80,7 @@ def _in_scipy(ufunc: np.ufunc, args: tuple[Any, ...]) -> Any:
 
 
 def call_function(like: Any, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Call it, and give a result that takes writes as NumPy's does."""
+    """Do `__array_function__`. The result is a view or a copy, and is laid out, as NumPy's would be."""
     ours = _taking_as_given(function, len(args), *kwargs)
     if ours and _TO_CONVERT.isdisjoint(map(type, (*args, *kwargs.values()) if kwargs else args)):
         result = ours(*args, **kwargs)
@@ -207,7 +207,7 @@ def _honoured(ours: Callable[..., Any], given: dict[str, Any], defaults: dict[st
 
 
 def _any_tracked(args: Any, kwargs: dict[str, Any]) -> bool:
-    """A batched tensor counts too, since NumPy cannot have its values either."""
+    """Return whether an argument is tracked, or batched, since NumPy can have the values of neither."""
     return any(
         isinstance(x, Tensor) and (is_tracked(x) or whole_of(x) is not x) for x in leaves_of((args, kwargs))
     )

@@ -21,7 +21,7 @@ _OPS = "tapegraph.ops."
 _ALIASES = {"amax": "max", "amin": "min", "around": "round", "fabs": "abs", "fix": "trunc", "rint": "round"}
 _ALIASES |= {"positive": "copy"}
 
-# Their results are shapes, indices, counts or truth values.
+# The functions whose results are shapes, indices, counts or truth values.
 _WITHOUT_GRADIENT = """
     allclose argmax argmin argpartition argwhere array_equal array_equiv can_cast count_nonzero digitize
     flatnonzero isclose iscomplex iscomplexobj isin isneginf isposinf isreal isrealobj lexsort
@@ -42,7 +42,7 @@ CONSTRUCTORS: set[Any] = {
     np.zeros,
 }
 
-# Their first argument is a list of arrays. In any other, a list that holds tensors is one array.
+# The functions that take a list of arrays first. In any other, a list that holds tensors is one array.
 JOINING: set[Any] = {
     np.concatenate,
     np.stack,
@@ -52,11 +52,11 @@ JOINING: set[Any] = {
     np.column_stack,
     np.linalg.multi_dot,
 }
-# Without axes, their result is still an array, into which `+=` writes.
+# The functions whose 0-d result is an array and not a scalar, so that `+=` writes into it.
 NEVER_SCALAR: set[Any] = CONSTRUCTORS | {np.copy, np.reshape, np.squeeze}
 NEVER_SCALAR |= {np.empty_like, np.full_like, np.ones_like, np.zeros_like}
 NESTED: set[Any] = {np.block, np.select, np.apply_along_axis}
-# CuPy takes no numbers or tuples as their first two arguments.
+# The functions for which CuPy takes no numbers or tuples as the first two arguments.
 _COMPARING: set[Any] = {
     np.allclose,
     np.array_equal,
@@ -82,7 +82,7 @@ _ACCUMULATIONS = {"add": "cumsum", "multiply": "cumprod"}
 
 
 def _numpys(name: str) -> Any:
-    """None if this release lacks it."""
+    """Return NumPy's function of that name, or None if this release lacks it."""
     found: Any = np
     for part in name.split("."):
         found = getattr(found, part, None)
@@ -90,14 +90,14 @@ def _numpys(name: str) -> Any:
 
 
 def name_of(function: Any) -> str:
-    """As in "np.fft.fft2". Another library's ufunc has only its own name."""
+    """Return a name such as "np.fft.fft2". Another library's ufunc has only its own name."""
     names = [f"{module}{function.__name__}" for module in ("", "fft.", "linalg.", "lib.stride_tricks.")]
     return next((f"np.{name}" for name in names if _numpys(name) is function), str(function.__name__))
 
 
 @functools.cache
 def functions() -> dict[Any, Function]:
-    """By NumPy's function or ufunc. A public op answers for the one that has its name."""
+    """Return our function for each of NumPy's. A public op answers for the one that has its name."""
     public = {name: getattr(tg, name) for name in tg.__all__}
     ops = {  # without the second forms that some have for PyTorch's arguments
         name: getattr(f, "_ours", f)

@@ -29,7 +29,7 @@ _UNSCALED, _STEPPED = "unscale_", "step"
 
 
 class _OnDevice(NamedTuple):
-    """Each is a float32 number."""
+    """The scaler's state on the device. Each member is one float32 number."""
 
     scale: Tensor
     good_steps: Tensor  # in a row, since the scale last changed

@@ -191,7 +191,10 @@ def _search(
 
 
 def _fresh(like: Tensor) -> State:
-    """`rows` lists the matrices' rows from the oldest on, and `products` has s_i . y_j in that order."""
+    """Return the state of an empty history.
+
+    `rows` lists the matrices' rows from the oldest on, and `products` has s_i . y_j in that order.
+    """
     matrices = {name: zeros((0, like.size), like.dtype, like.device) for name in ("steps", "changes")}
     history = {"rows": [], "products": np.zeros((0, 0)), "H_diag": 1.0, **matrices}
     return {"func_evals": 0, "n_iter": 0, "last_step": None, "last_gradient": None, **history}

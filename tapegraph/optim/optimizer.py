@@ -221,11 +221,11 @@ class Optimizer:
         return count
 
     def _outline(self) -> list[Any]:
-        """What a replay of a step cannot follow."""
+        """Return the groups' members and state names. A replay is valid only while these stay the same."""
         return [(id(group), self._kept(group), *map(id, group["params"])) for group in self.param_groups]
 
     def _is_in_step(self, states: list[dict[str, Any]], is_on_device: bool, before: list[Any]) -> bool:
-        """Whether they have the state tensors that they had, and one count of steps."""
+        """Return whether the states still have the tensors in `before`, and share one count of steps."""
         count = states[0].get("step")
         if (type(count) is Tensor) != is_on_device:
             return False
@@ -296,7 +296,7 @@ def memory_of(tensors: list[Tensor]) -> list[devices.Array]:
 
 
 def _ready(states: list[dict[str, Any]], name: str, parameters: list[Tensor]) -> list[Tensor]:
-    """A running value of each, which starts at 0, and follows a parameter that has been moved."""
+    """Return each parameter's state of that name. It starts at 0, and follows a parameter that moves."""
     device, dtype = parameters[0]._device, dtypes.accumulator(parameters[0]._array.dtype)
     for state, p in zip(states, parameters, strict=True):
         if (x := state.get(name)) is None:

@@ -4,7 +4,7 @@
     def var(input, dim=None, unbiased=True, keepdim=False): ...
 
 That makes one function. `var(x, dim=0)` has a keyword that only the second form knows, so it runs that one.
-`var(x, axis=0)` and `var(x, 0)` run the op as ever. Type checkers see the two forms as overloads.
+`var(x, axis=0)` and `var(x, 0)` run the op as usual. Type checkers see the two forms as overloads.
 
 PyTorch would read that last call otherwise. So it warns in *ported* code: a file that imports us as `torch`,
 our `nn.functional` as `F`, or nothing of ours but `nn`.

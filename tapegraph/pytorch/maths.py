@@ -303,7 +303,7 @@ def mv(input: Operand, vec: Operand) -> Tensor:
 
 
 def _added(input: Operand, product: Tensor, beta: float, alpha: float) -> Tensor:
-    """With `beta` 0 the input is not read, so it may come from `empty`."""
+    """Return `beta * input + alpha * product`. With `beta` 0 the input is not read, as in PyTorch."""
     scaled: Tensor = _times(product, alpha)
     return scaled + _times(input, beta) if beta else scaled
 

@@ -36,7 +36,7 @@ def is_grad_enabled() -> bool:
 
 
 class _GradMode(Context):
-    """PyTorch's also works as a bare statement. Ours cannot, and says so where that would matter."""
+    """`set_grad_enabled`, as a context. PyTorch's also works as a bare statement, and ours warns of that."""
 
     def __init__(self, context: Context, mode: bool) -> None:
         super().__init__(context._make, context._args)

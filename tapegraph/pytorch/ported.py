@@ -122,7 +122,7 @@ def _data_class(plain: type) -> type:
 def data(x: Tensor) -> Array:
     """The raw array."""
     array, caller = _get_raw(x) if local.state.listeners else x._array, sys._getframe(1)
-    # An op is array code, whether it is ours or a user's. Ours are told first, since they must be quick.
+    # An op is array code, whether it is ours or a user's. The test for ours is first, for speed.
     is_in_an_op = caller.f_globals.get("__name__", "").startswith("tapegraph.") or x._synced == SNAPSHOT
     if is_in_an_op or not is_ported(caller):
         return array

@@ -19,7 +19,7 @@ _loans: dict[int, "weakref.WeakSet[_Loan]"] = {}  # by the id of the memory's ow
 class _Loan:
     def __init__(self, host: np.ndarray[Any, Any], x: Tensor) -> None:
         self.base, self.__array_interface__ = host, host.__array_interface__
-        self.owner = owner_of(x._array)  # so that its id stays its own
+        self.owner = owner_of(x._array)  # held, so that no other array gets its id
 
 
 def lend(x: Tensor, host: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:

@@ -25,7 +25,7 @@ _MAX_CODES = 8192
 _CACHE = type(functools.cache(len))
 
 _admitted: set[str] = set()  # the packages of the functions that `differentiable` was given
-_reads: dict[int, tuple[CodeType, dict[int, str] | None]] = {}  # by id; the code is kept so that its id is
+_reads: dict[int, tuple[CodeType, dict[int, str] | None]] = {}  # by id; holding the code keeps its id unique
 _cached_codes: dict[int, CodeType] = {}  # of the functions under `functools.cache` and its kin, by id
 
 

@@ -41,7 +41,7 @@ def encode(tree: Any) -> tuple[dict[str, Host], dict[str, str], Callable[[dict[s
 
 
 def is_in(metadata: dict[str, str]) -> bool:
-    """Under any key, so that damage to that does not make the file pass for a plain one."""
+    """Return whether the metadata holds our description, under any key, since the key may be damaged."""
     return _KEY in metadata or any(map(_START.match, metadata.values()))
 
 

@@ -1,6 +1,6 @@
 """Forward mode: pushes tangents through records, first to last.
 
-An op is recorded as ever, so tracking, views, writes and `no_grad` mean what they do in reverse mode. Then:
+An op is recorded as usual, so tracking, views, writes and `no_grad` mean what they do in reverse mode. Then:
 
 - An elementwise op of real numbers has a diagonal Jacobian, so its closure serves both ways.
 - A linear op runs again on the tangents, and a product once for each factor.

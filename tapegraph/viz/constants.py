@@ -10,7 +10,12 @@ from tapegraph.viz.sites import site_of
 
 _OPERATORS = {"+": "add", "-": "subtract", "*": "multiply", "/": "divide", "@": "matmul", "**": "power"}
 _COMPARISONS = {"equal", "greater", "greater_equal", "isfinite", "isnan", "less", "less_equal", "not_equal"}
-_TELLING = {"condition", "grid", "mask", "target"}  # the ops' parameters whose names say what a constant is
+_INFORMATIVE = {
+    "condition",
+    "grid",
+    "mask",
+    "target",
+}  # the ops' parameters whose names say what a constant is
 
 
 def is_held(x: Node) -> bool:
@@ -51,7 +56,7 @@ def name_in_code(record: Record, number: int) -> str:
             name = site.operands[position]
         elif site.function == record.op:
             name = _arguments(record, site.operands).get(parameter)
-    return name or parameter * (parameter in _TELLING)
+    return name or parameter * (parameter in _INFORMATIVE)
 
 
 def _arguments(record: Record, operands: tuple[str | None, ...]) -> dict[str, str | None]:

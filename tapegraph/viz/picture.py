@@ -18,7 +18,7 @@ from tapegraph.viz.shown import records_of
 # Graphviz's time grows quickly with the nodes, and with the rows that edges have to cross.
 MAX_NODES, MAX_CROSSED = 1000, 4000
 _MAX_OPENED = 4000  # nodes, with every box open; scopes further in stay closed even in HTML
-_READABLE, _BEARABLE = 80, 320  # ops and collapsed scopes
+_READABLE, _MAX_READABLE = 80, 320  # ops and collapsed scopes
 _SLACK = 1.15  # how much too long a picture may be before it loses detail
 _REMEDY = "Leave out fold=False and depth=, or pass a smaller depth=, or collapse=[names of scopes]"
 _TOO_MANY_NODES = f"the picture would have more than {MAX_NODES:,} nodes. {_REMEDY}"
@@ -71,9 +71,13 @@ def compose(
     if fitting.measured(flow, closed).crossed > MAX_CROSSED:
         raise ValueError(f"the picture's edges would cross more than {MAX_CROSSED:,} rows. {_REMEDY}")
     legend: Legend = [key_of(nodes) if color is None else colour.paint(flow, nodes, color)]
-    notes = ["A dashed arrow leads to a later step."] * any(edge.is_carried for edge in edges)
+    notes = notes_on(edges)
     notes += _notes(flow, nodes) if is_chosen else []
     return Picture(flow, closed, color, nodes, edges, legend + [[(None, note)] for note in notes])
+
+
+def notes_on(edges: Iterable[Edge]) -> list[str]:
+    return ["A dashed arrow leads to a later step."] if any(edge.is_carried for edge in edges) else []
 
 
 def key_of(nodes: Iterable[Node]) -> list[tuple[str | None, str]]:
@@ -120,7 +124,7 @@ def _choices(graph: Graph, whole: Outline, backward: bool) -> Iterator[_Choice]:
         if opened.size(_MAX_OPENED) > _MAX_OPENED:
             continue
         closed = fitting.fewest_open(opened)
-        if fitting.count_shown(opened, closed) > _BEARABLE:
+        if fitting.count_shown(opened, closed) > _MAX_READABLE:
             continue
         flow = Flow(graph, opened, backward)
         closed = fitting.opened_to_fit(flow, closed)
@@ -159,7 +163,7 @@ def _notes(flow: Flow, nodes: list[Node]) -> list[str]:
     """Tell the reader what was hidden unasked."""
     parts = [node.part for node in nodes]
     levels = [part.level for part in parts if part and part.kind is SCOPE and not part.is_closed]
-    notes = [flow.outline.note] * bool(flow.outline.note)
+    notes = [flow.outline.note] if flow.outline.note else []
     if levels:
         notes.append(f"Scopes are collapsed to fit. depth={min(levels) + 1} opens the outermost of them.")
     if any(part and part.kind is CHAIN for part in parts):

@@ -4,12 +4,12 @@ import base64
 import os
 import re
 import shutil
-import warnings
 from html import escape
 from pathlib import Path
 
 from tapegraph.engine.graph import Graph
 from tapegraph.files import write_atomically
+from tapegraph.utils.source import warn
 from tapegraph.viz import dot, plain_svg, viewer
 from tapegraph.viz.picture import Picture
 from tapegraph.viz.text import count_of
@@ -115,6 +115,6 @@ def _render(picture: Picture, suffix: str) -> bytes:
 
         return bytes(graphviz.pipe("dot", suffix, dot.to_dot(picture).encode()))
     if chosen == PLAIN and suffix == "svg":
-        warnings.warn(f"drawing with a plain layout, because {remedy()}", stacklevel=5)
+        warn(f"drawing with a plain layout, because {remedy()}")
         return plain_svg.to_svg(picture).encode()
     raise RuntimeError(f"this needs Graphviz: {remedy()}. An .html or .dot file and summary() need nothing")

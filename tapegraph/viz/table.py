@@ -37,7 +37,7 @@ def summary(graph: Graph, by: str, depth: int | None, collapse: str | Iterable[s
     if by == "scope":
         whole = unfolded(tape, depth, collapse)
         outline = _readable(whole) if fold else whole
-        rows, notes = _by_scope(outline), [outline.note] * bool(outline.note)
+        rows, notes = _by_scope(outline), [outline.note] if outline.note else []
     else:
         rows = _by_op(tape)
     seconds = _seconds(tape)

@@ -19,7 +19,7 @@ from tapegraph.utils.source import place
 from tapegraph.viz import colour, fitting, kept, text, totals
 from tapegraph.viz.folding import CALL, LOOP, MIX, Part
 from tapegraph.viz.nodes import Node
-from tapegraph.viz.picture import Picture, key_of
+from tapegraph.viz.picture import Picture, key_of, notes_on
 from tapegraph.viz.watch import is_profiled
 from tapegraph.viz.wording import has_fault, labelled
 
@@ -81,11 +81,13 @@ def _data(picture: Picture, title: str) -> dict[str, Any]:
             own = item(closed[box], 0) | {"isCall": box.kind is CALL}
         return own | {"title": flow.outline.title(box), "isOpen": box not in picture.closed}
 
-    notes = ["A dashed arrow leads to a later step."] * any(edge.is_carried for edge in flow.edges)
+    notes = notes_on(flow.edges)
+    if flow.outline.note:
+        notes.append(flow.outline.note)
     return {
         "title": text.printable(title),
         "legend": legend,
-        "notes": notes + [flow.outline.note] * bool(flow.outline.note),
+        "notes": notes,
         "boxes": list(map(box_item, flow.boxes)),
         "nodes": [item(node, limit) for node in flow.nodes],
         "edges": [(a.name, b.name, *traits) for a, b, *traits in flow.edges],

@@ -30,7 +30,7 @@ CHECK_NAN, PROFILE = 1, 2
 
 
 class Watch:
-    """What a graph that profiles or checks for NaN gives the engine, to run its ops and closures."""
+    """The engine's `watch` hook for one graph, which times or checks its ops and closures."""
 
     def __init__(self, check_nan: bool, profile: bool) -> None:
         self.check_nan, self.profile = check_nan, profile

@@ -157,7 +157,7 @@ def _chain(flow: Flow, chain: Part) -> list[str]:
         )
         before = shape
     held = totals.parameters(chain.records(flow.outline.tape), flow.parameters)
-    return lines + [text.count_of(held, "parameter")] * bool(held)
+    return [*lines, text.count_of(held, "parameter")] if held else lines
 
 
 def _wrapped(items: list[str], width: float, is_list: bool = False) -> list[str]:

@@ -51,7 +51,12 @@ def _in_blocks(
     operands: Operands, settings: Settings, tf32: bool, to_mask: bool
 ) -> Callable[[Operands], Sequence[Array]]:
     blocks = Blocks(operands[0], _shape_of(operands, settings), settings, tf32)
-    return lambda given: blocks.backward(given[:4], given[4], given[5], to_mask)
+
+    def run(given: Operands) -> Sequence[Array]:
+        *inputs, gy, saved = given
+        return blocks.backward(inputs, gy, saved, to_mask)
+
+    return run
 
 
 def kept_by_dropout(operands: Operands, saved: Saved, settings: Settings) -> Array:

@@ -1,6 +1,6 @@
 """Attention by matrix products and a softmax, for a block of queries at a time, on either device.
 
-Backward makes each block's weights again, and repeats its random draw. Only few weights are kept instead.
+Backward makes each block's weights again, and repeats its random draw. If there are few, it keeps them.
 """
 
 import math

@@ -25,6 +25,8 @@ _ALIGNED = WIDEST_ACCESS // 2  # elements
 _MIN_LENGTH, _TILE = 16, 64  # a padded length is a power of two between these, or a multiple of a tile
 _WORD = Spec.packed((1, 1, 1, 1), dtypes.int64)
 _SEED_WORDS = 2 * WIDEST_ACCESS // 8  # a seed and an offset, each at an aligned address
+# The places of the operands that follow the query, the key and the value. The forward has only the mask.
+_MASK, _Y, _GY, _STATISTICS, _SEED, _BIAS = range(3, 9)
 
 _Change = Callable[[Array], Array]
 
@@ -32,10 +34,10 @@ _Change = Callable[[Array], Array]
 def plan_forward(
     operands: Operands, shape: Shape, settings: Settings
 ) -> Callable[[Operands], tuple[Array, Saved]] | None:
-    """Plan for (query, key, value, mask), which a seed to use again may follow."""
+    """Plan for (query, key, value, mask). A fifth operand is the seed of an earlier call, to use again."""
     if not _is_supported(settings.split_all(*operands[:3]), shape, settings):
         return None
-    padded, xp = _padded_shape(shape, operands[3], settings), devices.xp_of(operands[0])
+    padded, xp = _padded_shape(shape, operands[_MASK], settings), devices.xp_of(operands[0])
     device = devices.device_of(operands[0])
     prepare = _plan_inputs(operands, [padded[-2], padded[-1], padded[-1]], settings)
     ready = prepare(operands)
@@ -49,14 +51,14 @@ def plan_forward(
         q,
         k,
         v,
-        make_bias and _bias_spec(make_bias(operands[3]), padded),
+        make_bias and _bias_spec(make_bias(operands[_MASK]), padded),
         *[_WORD if settings.dropout_p else None] * 2,
     ]
     options = settings.scale_for(q), settings.is_causal, settings.dropout_p
     if (execute := cudnn.plan(cudnn.library(), inputs, [y, statistics], _attend, *options)) is None:
         return None
     rows, clear_blind = math.prod(lead), None
-    if operands[3] is not None:
+    if operands[_MASK] is not None:
         samples = xp.ndarray(rows, dtypes.float32), xp.ndarray(math.prod(y.shape), y.dtype)
         clear_blind = _CLEAR_BLIND.plan(samples, (*lead[1:], features, *y.strides[:3]), outs=2)
 
@@ -64,7 +66,7 @@ def plan_forward(
         given, bias, seed = prepare(given), None, None
         addresses = find(given)
         if make_bias is not None:
-            bias = make_bias(given[3])
+            bias = make_bias(given[_MASK])
             addresses.append(bias.data.ptr)
         if settings.dropout_p:
             seed = given[4] if len(given) > 4 else _new_seed(xp, device)
@@ -82,20 +84,22 @@ def plan_forward(
 def plan_backward(
     operands: Operands, shape: Shape, settings: Settings, to_mask: bool
 ) -> Callable[[Operands], Sequence[Array]] | None:
-    """Plan the gradients of (query, key, value, mask), which (y, gy, statistics, seed, bias) follow."""
-    padded, xp = _padded_shape(shape, operands[3], settings), devices.xp_of(operands[0])
-    if not cudnn.takes(operands[0], *operands[4:6]) or (to_mask and math.prod(padded) > cudnn.MAX_ELEMENTS):
+    """Plan (query, key, value, mask, y, gy, statistics, seed, bias) -> the first four's gradients."""
+    padded, xp = _padded_shape(shape, operands[_MASK], settings), devices.xp_of(operands[0])
+    if not cudnn.takes(operands[0], operands[_Y], operands[_GY]) or (
+        to_mask and math.prod(padded) > cudnn.MAX_ELEMENTS
+    ):
         return None
     queries, keys = padded[-2:]
     prepare = _plan_inputs(operands, [queries, keys, keys, None, queries, queries], settings)
     ready = prepare(operands)
     (q, k, v), find = _located(ready[:3], settings)
-    y, gy = (_spec(settings.split(x)) for x in ready[4:6])
+    y, gy = (_spec(settings.split(x)) for x in (ready[_Y], ready[_GY]))
     gradients = [_plan_output(ready[i], x.shape) for i, x in enumerate(operands[:3]) if x is not None]
     absent = [None] * (3 - len(gradients))
     outputs, find_outputs = _located([make() for make, _ in gradients] + absent, settings)
-    make_bias = _plan_bias(operands, shape, padded, settings) if operands[8] is None else None
-    sample = make_bias(operands[3]) if make_bias else operands[8]
+    make_bias = _plan_bias(operands, shape, padded, settings) if operands[_BIAS] is None else None
+    sample = make_bias(operands[_MASK]) if make_bias else operands[_BIAS]
     bias = None if sample is None else _bias_spec(sample, padded)
     # The mask's gradient has every axis. Our own sum, whose order is fixed, takes those that broadcast.
     of_mask = Spec.packed(_in_four(padded), q.dtype) if to_mask else None
@@ -107,14 +111,14 @@ def plan_backward(
 
     def backward(given: Operands) -> Sequence[Array]:
         given, slopes = prepare(given), None
-        addresses = [*find(given), given[4].data.ptr, given[5].data.ptr, given[6].data.ptr]
-        if (bias := make_bias(given[3]) if make_bias else given[8]) is not None:
+        addresses = [*find(given), given[_Y].data.ptr, given[_GY].data.ptr, given[_STATISTICS].data.ptr]
+        if (bias := make_bias(given[_MASK]) if make_bias else given[_BIAS]) is not None:
             addresses.append(bias.data.ptr)
         if to_mask:  # a causal pass may skip some of it
             slopes = xp.zeros(padded, q.dtype)[..., : shape[-2], : shape[-1]]
             addresses.append(slopes.data.ptr)
         if settings.dropout_p:
-            addresses += given[7].data.ptr, given[7].data.ptr + WIDEST_ACCESS
+            addresses += given[_SEED].data.ptr, given[_SEED].data.ptr + WIDEST_ACCESS
         made = [make() for make, _ in gradients]
         execute(*addresses, *find_outputs(made))
         return (
@@ -202,7 +206,7 @@ def _in_four(shape: Shape) -> Shape:
 
 
 def _spec(x: Array) -> Spec:
-    """Describe it with four axes. Those of length 1, whose strides may be anything, go outermost."""
+    """Return an array's spec, in four axes. Those of length 1, whose strides are arbitrary, go outermost."""
     shape, strides = _in_four(x.shape), _in_four(tuple([step // x.itemsize for step in x.strides]))
     extent = max([n * step for n, step in zip(shape, strides, strict=True) if n > 1])
     steps = [step if n > 1 else extent for n, step in zip(shape, strides, strict=True)]
@@ -210,7 +214,7 @@ def _spec(x: Array) -> Spec:
 
 
 def _located(arrays: Operands, settings: Settings) -> tuple[list[Spec], Callable[[Operands], list[int]]]:
-    """Describe a query, a key and a value, and return a function that gives the addresses of such three."""
+    """Return the specs of a query, a key and a value, and a function that gives a later call's addresses."""
     parts = settings.split_all(*arrays)
     specs = list(map(_spec, parts))
     if arrays[1] is not None:
@@ -224,7 +228,7 @@ def _plan_bias(operands: Operands, shape: Shape, padded: Shape, settings: Settin
 
     The bias also hides the padding. It has four axes, and those that repeat have length 1.
     """
-    mask, allocate = operands[3], devices.xp_of(operands[0]).ndarray
+    mask, allocate = operands[_MASK], devices.xp_of(operands[0]).ndarray
     if mask is None and padded[-1] == shape[-1]:
         return None
     own = (..., *[slice(None if step else 1) for step in (() if mask is None else mask.strides)])
@@ -247,7 +251,10 @@ def _plan_bias(operands: Operands, shape: Shape, padded: Shape, settings: Settin
 
 
 def _bias_spec(bias: Array, padded: Shape) -> Spec:
-    """Describe it in full, with strides of 0. Given a bias of one row, cuDNN 9.19 makes wrong gradients."""
+    """Return a bias's spec at full size, with strides of 0.
+
+    Given a bias of one row, cuDNN 9.19 makes wrong gradients.
+    """
     full, strides = _in_four(padded), Spec.packed(bias.shape, bias.dtype).strides
     steps = [step if n == length else 0 for step, n, length in zip(strides, bias.shape, full, strict=True)]
     return Spec(full, tuple(steps), bias.dtype)

@@ -89,7 +89,8 @@ def fault_for(indices: Array) -> Array:
         devices.pending_checks.__setitem__, device, functools.partial(_raise_fault, fault)
     )
     if step := recording.capturing():
-        step.effects += [expect] * ("faults" not in step.kept)
+        if "faults" not in step.kept:
+            step.effects.append(expect)
         step.kept["faults"] = fault
     else:
         expect()

@@ -98,7 +98,7 @@ class Selection:
         self._axes: list[int] = []  # the axes of the view that `_arrays` pick from
         self._picks: list[_Picks] = []
         self._arrays: list[Array] = []  # their places, broadcast together
-        picking = []  # the places in `items` that do so
+        picking = []  # the places in `items` of the indices that pick
         axis = 0
         for place, item in enumerate(items):
             width = len(shape) - used if item is ... else widths[place]

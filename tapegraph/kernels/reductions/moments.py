@@ -7,8 +7,8 @@ the mean is 2**24 and the residual 2/3.
 
 Squares leave the range long before their root does. So the second pass also sums them with each deviation
 shrunk by a fixed power of two, and with each grown by it, and the sum that came to no harm is used (Blue,
-1978). A GPU has that arithmetic to spare. A CPU has not, but can look at results without waiting. So it takes
-the plain mean and squares first, and does all this only if they show the need.
+1978). On a GPU that arithmetic is free. On a CPU it is not, but results can be checked without a wait. So it
+takes the plain mean and squares first, and does all this only if they show the need.
 """
 
 import math

@@ -95,7 +95,7 @@ def standardised(x: Array, known: Sequence[Array], sets: Sets) -> tuple[Array, A
 
 
 def _kind_of_kernels(x: Array, sets: Sets, others: Operands) -> DType | None:
-    """Return the one dtype of the weights and their kin, or None if the hand-written kernels do not apply."""
+    """Return the dtype of the weights and statistics, or None if the hand-written kernels do not apply."""
     kinds: set[DType] = {each.dtype for each in others if each is not None} or {dtypes.float32}
     fits = launcher.launches(x) and x.size and (sets.group or sets.size <= row_norm.MAX_LENGTH)
     is_usual = x.dtype != dtypes.float64 and kinds in ({x.dtype}, {dtypes.float32})

@@ -105,7 +105,7 @@ def _both(mask: Tensor) -> Tensor:
 
 
 def _require_indifferent(dependence: Tensor, gradients: list[Tensor], what: str) -> None:
-    """A factorisation makes arbitrary choices, whose derivatives are unknown."""
+    """Raise if the gradient depends on a factorisation's arbitrary choice, such as a vector's phase."""
     with no_grad():
         scale = max([0, *(abs(each.data).max().item() for each in gradients if each.size)])
         if (abs(dependence.data) > _ARBITRARY_TOLERANCE * scale).any():
@@ -274,7 +274,7 @@ def _svd(
 
 
 def _out_of_span(vectors: Tensor, gradient: Tensor, s: Tensor, is_unused: Tensor) -> Tensor:
-    """For the longer singular vectors, which can also turn towards the rest of their space."""
+    """Return the gradient that comes from turning the longer singular vectors out of their span."""
     k = s.shape[-1]
     own, pull = vectors[..., :k], gradient[..., :k]
     pull = pull - own @ (adjoint(own) @ pull)

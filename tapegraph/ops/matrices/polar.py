@@ -55,7 +55,7 @@ def _to_tall(a: Tensor, q: Tensor, gq: Tensor, v: Tensor, s: Tensor) -> Tensor:
 
 @op(higher_order=True)
 def _lyapunov(h: Tensor, c: Tensor, v: Tensor, s: Tensor) -> Result:
-    """The x with `h @ x + x @ h == c`. `v` and `s` only spare it from factorising `h`."""
+    """The x with `h @ x + x @ h == c`. `v` and `s` are the eigenvectors and values of `h`."""
     x = v @ (adjoint(v) @ c @ v / (s[..., None] + s[..., None, :])) @ adjoint(v)
 
     def backward(gx: Tensor) -> tuple[Tensor, Tensor]:

@@ -114,7 +114,10 @@ def _without(shape: devices.Shape, axis: int) -> devices.Shape:
 def _labels(
     given: Tensor, target: Operand, x: Tensor, axis: int, ignore_index: int, takes_floats: bool = False
 ) -> tuple[Tensor, int]:
-    """Named int64 labels on the device of `x`, and the one to ignore. It checks those that it converts."""
+    """Return the labels as int64 on the device of `x`, and the label to ignore.
+
+    Labels that need converting are checked here, and the others by the loss's kernel.
+    """
     array, ignored = given.detach()._array, checks.integer(ignore_index, "ignore_index")
     if array.dtype not in dtypes.INTEGERS or array.shape != _without(x._array.shape, axis):
         or_else = f" or float probabilities of shape {x.shape}" if takes_floats else ""
@@ -196,7 +199,7 @@ def _cross_entropy(
     label_smoothing: float = 0.0,
     _ignored: int = -1,
 ) -> Result:
-    """For labels from `_labels`, and a weight that is not tracked. The result is at least float32."""
+    """The fused loss, for labels from `_labels` and an untracked weight. It is at least float32."""
     given = logits._array, labels._array, None if weight is None else weight._array, label_smoothing
     y, checked, known, divisor = fused_loss.cross_entropy(given, axis, _ignored, reduction)
     ids = Tensor(checked)

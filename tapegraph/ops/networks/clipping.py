@@ -1,7 +1,6 @@
 """Clipping the gradients in `.grad`, in place. A tensor that has none is skipped."""
 
 import math
-import warnings
 from collections.abc import Iterable, Iterator
 
 from tapegraph.backend import devices, dtypes
@@ -15,8 +14,9 @@ from tapegraph.ops.arrays.joining import stack
 from tapegraph.ops.elementwise.compare import minimum
 from tapegraph.ops.replaying import in_each_replay
 from tapegraph.utils.errors import named
+from tapegraph.utils.source import warn
 
-_GUARD = 1e-6  # PyTorch's, against a norm of 0
+_EPS = 1e-6  # PyTorch's, against a norm of 0
 
 
 @named
@@ -50,7 +50,7 @@ def _clip(max_norm: float | Tensor, order: float, error_if_nonfinite: bool, *gra
     total = norms[0] if len(norms) == 1 else _norm([stack(norms).data], order)
     if error_if_nonfinite and not math.isfinite(total.item()):
         raise RuntimeError(f"the gradients' norm is {total.item()}; tg.Graph(check_nan=True) finds the cause")
-    scale = minimum(max_norm / (total + _GUARD), 1.0)
+    scale = minimum(max_norm / (total + _EPS), 1.0)
     for (device, _), arrays in alike.items():
         if device != devices.CPU or scale.to(device).data != 1:
             with storage.writing(arrays), devices.use(device):
@@ -69,15 +69,12 @@ def clip_grad_value_(parameters: Tensor | Iterable[Tensor], clip_value: float) -
 
 
 def _gradients(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
-    """A tensor that is listed twice counts once."""
+    """Return the parameters' gradients. A tensor that is listed twice counts once."""
     if not isinstance(parameters, Iterable):
         raise TypeError(f"expected tensors, such as model.parameters(), got {type(parameters).__name__}")
     given = [parameters] if isinstance(parameters, Tensor) else list(parameters)
     if not given and isinstance(parameters, Iterator):
-        warnings.warn(
-            "got an iterator with no parameters left, so nothing is clipped; call model.parameters() again",
-            stacklevel=5,
-        )
+        warn("got an iterator with no parameters left, so nothing is clipped; call model.parameters() again")
     for x in given:
         if not isinstance(x, Tensor):
             raise TypeError(

@@ -64,7 +64,7 @@ def cosine_similarity(x1: Operand, x2: Operand, axis: int = 1, eps: float = 1e-8
 
 
 def _unit(x: Tensor, p: float, axis: Axes, eps: float) -> Tensor:
-    """It works in float32 for 16 bits, since the usual `eps` is 0 in float16."""
+    """Return `x` over its norm. 16-bit floats are widened first, since the usual `eps` is 0 in float16."""
     if not eps >= 0:
         raise ValueError(f"expected an eps of at least 0, got {eps}")
     x = wide(x)

@@ -118,14 +118,14 @@ def _times(each: Tensor, weight: Tensor | None) -> Tensor:
     return each if weight is None else weighted(each, weight)
 
 
-def _surprise(x: Tensor, share: Tensor) -> Tensor:
-    """Return `-share * logsigmoid(x)`. A certain and right prediction costs 0, not 0 times infinity."""
+def _cross_entropy_term(x: Tensor, share: Tensor) -> Tensor:
+    """Return `-share * logsigmoid(x)`. A share of 0 gives 0, even where the logarithm is infinite."""
     each = -logsigmoid(x)
     return share * keep(each, (each != float("inf")) | (share != 0))
 
 
 def _logistic_loss(x: Tensor, t: Tensor, weight: Tensor | None, positive: Tensor | None) -> Tensor:
-    return _times(_times(_surprise(x, t), positive) + _surprise(-x, 1 - t), weight)
+    return _times(_times(_cross_entropy_term(x, t), positive) + _cross_entropy_term(-x, 1 - t), weight)
 
 
 def _logistic_slope(x: Tensor, t: Tensor, weight: Tensor | None, positive: Tensor | None) -> Tensor:
@@ -159,7 +159,7 @@ def binary_cross_entropy_with_logits(
         lambda: of(_logistic_slope, w, positive),
         lambda: _times(logsigmoid(-wide(x)) - _times(logsigmoid(wide(x)), positive), w),
         lambda: of(_logistic_loss, None, positive),
-        lambda: _times(of(_surprise), w),
+        lambda: _times(of(_cross_entropy_term), w),
     )
     return y, (to_logits, to_target, to_weight, None, to_positive)
 

@@ -281,7 +281,7 @@ _layer_norm, _rms_norm, _group_norm, _batch_norm, _instance_norm = (
 
 
 def _to_input(gz: Tensor, z: Tensor, scale: Tensor, sets: Sets) -> Tensor:
-    """The gradient, less what only moves the mean and the variance."""
+    """Return the input's gradient, less the parts that would only move the mean and the variance."""
     if sets.is_fixed:
         return gz * scale
     count = max(sets.size, 1)

@@ -109,7 +109,7 @@ def pad_packed_sequence(
 
 
 def batch_sizes_of(sequence: PackedSequence) -> list[int]:
-    """Checked, since a kernel will trust them."""
+    """Return a packed sequence's `batch_sizes`, after checking them, since a kernel will trust them."""
     if not isinstance(sequence, PackedSequence):
         raise TypeError(f"expected a PackedSequence, got {type(sequence).__name__}")
     sizes = list(checks.integers(tensor(sequence.batch_sizes, device=CPU).data.tolist(), "a batch size"))

@@ -110,7 +110,7 @@ def _slopes(rows: Tensor, spacing: Tensor, edge_order: int) -> Tensor:
     chords, spans = diff(rows) / steps, before + after
     bends = diff(chords)
     inner = (rows[..., 2:] - rows[..., :-2]) / spans
-    if spacing.ndim:  # between equal steps the middle sample has no say, even if it is not finite
+    if spacing.ndim:  # between equal steps the middle sample must not count, even if it is not finite
         inner = inner + weighted(bends, (before - after) / spans)
     first, last = chords[..., :1], chords[..., -1:]
     if edge_order == 2:

@@ -78,7 +78,7 @@ class _Reduction:
         return moveaxis(y, range(-len(self.axes), 0), self.axes)
 
     def require_order(self) -> None:
-        """There must be a largest element."""
+        """Raise unless there is a largest element to find."""
         dtypes.require_real(self.dtype)
         if self.count == 0:
             raise ValueError(f"expected at least one element along axes {self.axes}, got shape {self.shape}")

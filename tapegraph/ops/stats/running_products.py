@@ -28,9 +28,8 @@ def _to_factors(gy: Tensor, rows: Tensor) -> Tensor:
 
     That sum is `totals * 2**exponents`, and each turn of the loop doubles the terms that it includes.
     """
-    is_reached = (gy != 0)[..., ::-1].cumsum(-1)[
-        ..., ::-1
-    ] > 0  # a later factor has no say, even if it is NaN
+    # A factor after the last non-zero gradient must not count, even if it is NaN.
+    is_reached = (gy != 0)[..., ::-1].cumsum(-1)[..., ::-1] > 0
     factors, own, exponents = _balanced(where(is_reached | isfinite(rows), rows, 1))
     totals, spans = gy, concatenate([factors[..., 1:], ones_like(factors[..., :1])], -1)
     for reach in [2**n for n in range(max(rows.shape[-1] - 1, 0).bit_length())]:

@@ -123,7 +123,7 @@ class LRScheduler:
             del self._is_initial
 
     def _join_sequence(self) -> None:
-        """Hear that it has become part of a `SequentialLR`."""
+        """Called when the schedule becomes part of a `SequentialLR`."""
 
     def _take_over(self) -> None:
         """Begin in the middle of a run, after another schedule."""

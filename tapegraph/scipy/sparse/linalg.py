@@ -16,9 +16,10 @@ from tapegraph.engine.op import Result, op
 from tapegraph.engine.state import no_grad
 from tapegraph.engine.tensor import Tensor
 from tapegraph.numpy.namespace import Lacking, as_array, device_for, in_place_of, tensors_in, the_rest_of
+from tapegraph.ops.elementwise.rules import conjugated
 from tapegraph.ops.operands import inexact
 from tapegraph.scipy.sparse.matrix import as_sparse, is_sparse, on_host, promoted
-from tapegraph.scipy.sparse.pattern import Host, Pattern, conjugate, outer_entries
+from tapegraph.scipy.sparse.pattern import Host, Pattern, outer_entries
 
 _LOOSEST_RTOL = 1e-5  # for an iterative solve of the adjoint system
 
@@ -51,7 +52,7 @@ def _solution(b: Tensor, values: Tensor | None, found: Tensor, _system: _System)
     def backward(gx: Tensor) -> tuple[Tensor, Tensor | None]:
         if values is None:
             return _system.adjoint.solve(gx, None), None
-        gb = _system.adjoint.solve(gx, conjugate(values))
+        gb = _system.adjoint.solve(gx, conjugated(values))
         columns = (gb[:, None], x[:, None]) if x.ndim == 1 else (gb, x)
         return gb, -outer_entries(*columns, _system.pattern)
 
@@ -124,10 +125,10 @@ class _Factors:
         b = as_array(rhs, device_for((self._values, rhs)))
         if trans == "N":
             return self._system.solve(b, self._values)
-        values = None if self._values is None else conjugate(self._values)
+        values = None if self._values is None else conjugated(self._values)
         if trans == "H":
             return self._system.adjoint.solve(b, values)
-        return conjugate(self._system.adjoint.solve(conjugate(b), values))
+        return conjugated(self._system.adjoint.solve(conjugated(b), values))
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):

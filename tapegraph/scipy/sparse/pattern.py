@@ -13,6 +13,7 @@ from tapegraph.engine.op import Result, op
 from tapegraph.engine.tensor import Tensor
 from tapegraph.kernels.indexing.selection import Selection
 from tapegraph.ops.arrays.parts import getitem, scatter
+from tapegraph.ops.elementwise.rules import conjugated
 
 Host: TypeAlias = np.ndarray[Any, Any]
 
@@ -89,15 +90,10 @@ def product(values: Tensor, x: Tensor, _pattern: Pattern) -> Result:
         y = scatter(values[:, None] * getitem(x, columns), rows, shape)
     return y, (
         lambda gy: outer_entries(gy, x, _pattern),
-        lambda gy: product(conjugate(values), gy, _pattern.T),
+        lambda gy: product(conjugated(values), gy, _pattern.T),
     )
 
 
 def outer_entries(a: Tensor, b: Tensor, pattern: Pattern) -> Tensor:
     """Return the entries of `a @ adjoint(b)` that lie in the pattern."""
-    return (a[pattern.rows] * conjugate(b)[pattern.columns]).sum(1)
-
-
-def conjugate(x: Tensor) -> Tensor:
-    """Return `x.conj()`, without a copy if it is real."""
-    return x.conj() if x.dtype.kind == "c" else x
+    return (a[pattern.rows] * conjugated(b)[pattern.columns]).sum(1)
