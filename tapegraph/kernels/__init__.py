@@ -1,1 +1,1 @@
-"""Arrays in, arrays out. This is the only layer that chooses between NumPy and CuPy."""
+"""Hand-written kernels and their NumPy twins, by family. They take and give arrays, not tensors."""

@@ -15,7 +15,7 @@ Column = list[Array]  # one for each parameter
 BLOCK = 256
 _MAX_TENSORS, _MAX_STATES, _IN_FLIGHT = 64, 3, 4
 _COLUMN_BYTES = 8 * _MAX_TENSORS
-_NEVER = 2**62  # as a first block
+_NEVER = 2**62  # the first block of a row that is not used
 
 
 def packed(arrays: Column) -> Column:
