@@ -57,7 +57,7 @@ def _multiply_by_operator(operands: Operands, dtype: DType | None) -> Array:
 
 def _lacks_dtype(x: Array) -> bool:
     """Return whether cuBLAS may not have that dtype on that card."""
-    return x.dtype == dtypes.bfloat16 and not devices.has_bfloat16(x)
+    return x.dtype == dtypes.bfloat16 and not devices.card_of(x).has_bfloat16
 
 
 def _of_one_dtype(arrays: Operands) -> Operands:

@@ -29,6 +29,11 @@ class Card(NamedTuple):
         """Whether its tensor cores take bfloat16 and TF32."""
         return self.capability >= (8, 0)
 
+    @property
+    def has_fast_tf32(self) -> bool:
+        """Whether three TF32 products are known to take less time than one in float32."""
+        return self.capability == (9, 0)
+
     def install(self) -> str:
         """Return what to install for it."""
         if self.capability == _UNKNOWN:

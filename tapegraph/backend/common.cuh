@@ -4,6 +4,15 @@
 constexpr int WARP = 32;
 constexpr unsigned ALL_LANES = 0xffffffffu;
 
+// The threads that a multiprocessor holds at once. Launch bounds must not ask for more.
+#if __CUDA_ARCH__ == 750
+constexpr int RESIDENT_THREADS = 1024;
+#elif __CUDA_ARCH__ <= 800 || __CUDA_ARCH__ == 900 || __CUDA_ARCH__ == 1000
+constexpr int RESIDENT_THREADS = 2048;
+#else
+constexpr int RESIDENT_THREADS = 1536;
+#endif
+
 // A length to divide by. A 32-bit division becomes a multiplication (Granlund and Montgomery, 1994),
 // which keeps index arithmetic cheaper than the memory traffic. See `divider` in common.py.
 struct Divider {

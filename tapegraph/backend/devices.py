@@ -105,9 +105,9 @@ def multiprocessors(device: str) -> int:
     return int(xp_on(device).cuda.Device(int(device[5:])).attributes["MultiProcessorCount"])
 
 
-def has_bfloat16(array: Array) -> bool:
-    """Return whether the tensor cores of a GPU array's card take bfloat16."""
-    return _card(array.data.device_id).has_bfloat16
+def card_of(array: Array) -> cards.Card:
+    """Return the card that holds a GPU array."""
+    return _card(array.data.device_id)
 
 
 _card = functools.cache(cards.from_cupy)

@@ -155,7 +155,7 @@ def _launch_code(reads: tuple[tuple[int, int], ...], outputs: int, has_numbers: 
     """Return the code of a `Launch`, given each array's position and offset. Loops would be slower."""
     lines = [
         "def launch_kernel(given, shape, elements):",
-        *["bound.store_numbers(given)"] * has_numbers,
+        *(["bound.store_numbers(given)"] if has_numbers else []),
         *(f"input{n}[0] = given[{i}].data.ptr{f' + {by}' if by else ''}" for n, (i, by) in enumerate(reads)),
         *(f"output{n}[0] = (y{n} := allocate(shape or shape{n}, dtype{n})).data.ptr" for n in range(outputs)),
         "if elements: size[0] = threads = elements // per_thread",

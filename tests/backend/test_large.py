@@ -52,7 +52,7 @@ def test_more_than_2_to_the_31_elements(real_gpu):
     cupy = devices.xp_on(real_gpu)
     if cupy.cuda.Device().mem_info[0] < 45 * 2**30:
         pytest.skip("needs 45 GiB of GPU memory")
-    few = tg.randn(3, 1, SIDE, SIDE, dtype="float16", device="cpu")
-    for function in FUNCTIONS.values():
+    for function, channels in [*((each, 1) for each in FUNCTIONS.values()), (FUNCTIONS["segment_max"], 16)]:
+        few = tg.randn(3, channels, SIDE, SIDE, dtype="float16", device="cpu")
         check_repeats_of_a_few_images(function, few, 2**31 // few.size + 50, real_gpu)
         cupy.get_default_memory_pool().free_all_blocks()

@@ -51,6 +51,10 @@ def test_every_variant_compiles_for_some_card_and_every_kernel_for_each(file, ar
     assert_compiles(source_of(file), expressions, architecture, is_optimised=False)
 
 
+def test_the_atomic_that_only_hopper_has_compiles():
+    assert_compiles(source_of("planes_tf32.cu"), ["combine_tf32<1, true, true, int>"], 90)
+
+
 # Each of these makes the package generate the kernels of one family.
 
 

@@ -7,17 +7,17 @@ import numpy as np
 import pytest
 
 import tapegraph as tg
-from tapegraph.backend import binding, copying, devices, launcher, moves, plans
+from tapegraph.backend import binding, cards, copying, devices, launcher, moves, plans
 from tapegraph.kernels.convolution import conv, vectors
 from tapegraph.kernels.indexing import places
 from tapegraph.kernels.indexing import selection as indexing
 from tapegraph.kernels.msd import msd, planes
 from tapegraph.kernels.msd.msd_plan import Architecture
-from tapegraph.kernels.pooling import fractional, pool, resample
-from tapegraph.kernels.pooling.window import adaptive, sliding
+from tapegraph.kernels.pooling import bands, fractional, pool, resample
+from tapegraph.kernels.pooling.window import Tabled, adaptive, sliding
 from tapegraph.kernels.reductions import reduce, softmax
 from tapegraph.kernels.sampling import lags, sampling
-from tapegraph.kernels.segments import grouping, masks, segments
+from tapegraph.kernels.segments import grouping, masks, segments, sweeping
 from tapegraph.kernels.training import averaging, random, recurrent, updates
 from tests.support.helpers import FLOATS, assert_close, in_a_new_thread, leaf, strided
 
@@ -43,15 +43,19 @@ def noise(shape, dtype, coarse=False):
     return strided(tg.tensor(values, dtype, "cpu").numpy()).data
 
 
-def fractional_windows():
+def fractional_windows(dtype, device):
     u = tg.tensor(np.random.default_rng(0).uniform(size=(6, 2))).data
     for axes in [(9, 6, 2), (12, 7, 3)], [(7, 4, 0, 1.6), (10, 3)]:
-        yield fractional.pseudorandom(tuple(fractional.Axis(*each) for each in axes), u)
+        yield fractional.pseudorandom(tuple(fractional.Axis(*each) for each in axes), u, dtype, device)
 
 
 def run_pooling(dtype):
     device = tg.get_default_device()
-    tabled = [adaptive((5, 8), (3, 11), device), adaptive((7, 7), (1, 1), device), *fractional_windows()]
+    tabled = [
+        adaptive((5, 8), (3, 11), device),
+        adaptive((7, 7), (1, 1), device),
+        *fractional_windows(np.dtype(dtype), device),
+    ]
     everything = [sliding(*settings) for settings in WINDOWS] + tabled
     for windows in everything if dtype == "float32" else everything[::4]:
         x = noise((2, 3, *windows.layout.input), dtype, coarse=True)
@@ -68,14 +72,17 @@ def run_pooling_in_bands(dtype):
     everything = [adaptive((75, 68), (90, 41), device), adaptive((14, 380), (7, 370), device)]
     for axes in (
         [(50, 35, 2), (100, 67, 3)],
+        [(131, 90, 3), (250, 167, 2)],
         [(99, 61, 0, 1.6), (51, 30)],
         [(40, 29, 2), (11, 8, 2), (12, 7, 2)],
     ):
         axes = tuple(fractional.Axis(*each) for each in axes)
-        everything.append(fractional.pseudorandom(axes, u[:, : len(axes)]))
+        everything.append(fractional.pseudorandom(axes, u[:, : len(axes)], np.dtype(dtype), device))
     for windows in everything if dtype == "float32" else everything[2:3]:
-        assert pool._should_use_bands(windows.layout)
-        y, winners = pool.max_pool(noise((1, 2, *windows.layout.input), dtype), windows)
+        x = noise((1, 2, *windows.layout.input), dtype, coarse=True)
+        y, winners = pool.max_pool(x, windows)
+        assert (winners.dtype == "uint32") == (launcher.launches(x) and dtype != "float64")
+        yield from (y, pool.winner_places(winners, windows), pool.from_winners(x, winners, windows))
         yield pool.to_winners(noise(y.shape, dtype), winners, windows)
 
 
@@ -115,6 +122,21 @@ def run_segments(dtype):
         ids = partition.ids.astype("int32") % 3 - 1
         layers = masks.split(x, ids, 2)
         yield from (*layers, masks.pick(layers[1], ids))
+
+
+def run_sweeping(dtype):
+    rng = np.random.default_rng(0)
+    for size, count, channels, block in ((30, 70), 25, 37, 1), ((13, 31), 3, 16, 5), ((2, 9, 64), 18, 32, 4):
+        labels = rng.integers(-1, count - 1, (2, *size)).repeat(block, -1)[..., : size[-1]]
+        partition = tg.Segments(tg.tensor(labels), count)._on(tg.get_default_device())
+        values = np.round(rng.standard_normal((2, channels, partition.pixels)))
+        values[:, 0], values[:, 1, ::50], values[:, 2] = -np.inf, np.nan, values[:, 2] * 0
+        values[:, 3], values[:, 4, ::9] = -1 - abs(values[:, 3]), np.inf
+        x = tg.tensor(np.append(0, values), dtype).data[1:].reshape(values.shape)  # which is not aligned
+        assert sweeping.should_sweep(x, partition) == (launcher.launches(x) and dtype != "float64")
+        for given, how in (x, "max"), (x.copy(), "min"), (x[::-1], "max"):
+            y, winners = segments.extreme(given, partition, how)
+            yield from (y, winners, segments.to_winners(noise(y.shape, dtype), winners, partition))
 
 
 def run_segments_of_rows(dtype):
@@ -254,7 +276,7 @@ def run_random(dtype):
 
 
 def run_planes(dtype, tf32=False):
-    for rows, terms, length in (1, 1, 1), (21, 11, 300), (150, 75, 40), (3, 120, 33):
+    for rows, terms, length in (1, 1, 1), (21, 11, 300), (150, 75, 40), (3, 120, 33), (9, 230, 5):
         weights, matrix = noise((rows, terms), dtype).copy(), planes.Matrix(rows, terms, terms, 1)
         a, b, others = (planes.empty(n, length, weights) for n in (terms, rows, rows))
         a[:, :length], b[:, :length] = noise((terms, length), dtype), noise((length, rows), dtype).T
@@ -269,6 +291,8 @@ def run_planes(dtype, tf32=False):
 def run_dense_stack(dtype):
     for net, images in [
         (Architecture(2, 12, 1, (1, 5, 3, 40), 2, "reflect"), (2, 13, 21)),
+        (Architecture(1, 10, 1, (1, 3, 2), 2, "reflect"), (2, 13, 12)),
+        (Architecture(1, 5, 1, (1, 2, 16), 3, "symmetric"), (1, 8, 2, 2)),
         (Architecture(1, 3, 2, (2, 1, 4), 3, "zeros"), (1, 3, 4, 5)),
     ]:
         x, gy = (noise((images[0], channels, *images[1:]), dtype) for channels in (net.inputs, 3))
@@ -352,6 +376,7 @@ RUNS = [
     run_pooling_in_bands,
     run_segments,
     run_segments_of_rows,
+    run_sweeping,
     run_copying,
     run_reductions,
     run_convolution,
@@ -384,6 +409,16 @@ def reduce_small_arrays_too(monkeypatch):
     monkeypatch.setattr(reduce, "_MIN_KERNEL_SIZE", 2)
 
 
+@pytest.fixture(autouse=True)
+def spread_small_rows_in_chunks_too(monkeypatch):
+    monkeypatch.setattr(segments, "_CHUNK", 100)
+
+
+def use_ordinary_arithmetic(monkeypatch):
+    monkeypatch.setattr(cards.Card, "has_fast_tf32", False)
+    monkeypatch.setattr(plans, "_local", plans._Local())
+
+
 @pytest.mark.parametrize(
     "run, dtype",
     [
@@ -405,12 +440,60 @@ def test_products_on_tensor_cores_round_only_their_factors(gpu):
         assert_close(got, twin, 2e-3)
 
 
+@pytest.mark.parametrize("is_split", [True, False])
+def test_float32_products_keep_float32s_accuracy(is_split, gpu, monkeypatch):
+    """Positive numbers, whose sums show a bias. Plain TF32 is off by 1e-4."""
+    monkeypatch.setattr(cards.Card, "has_fast_tf32", is_split)
+    rng = np.random.default_rng(0)
+    w, x, others = (rng.uniform(size=shape).astype("float32") for shape in [(16, 72), (72, 256), (16, 256)])
+    operands = [tg.tensor(each).data for each in (w, x, others * 0, others, w * 0)]
+    planes.plan_products(operands, planes.Matrix(16, 72, 72, 1), 16, False, False)(operands)
+    for got, exact in (operands[2], w.astype("float64") @ x), (operands[4], others.astype("float64") @ x.T):
+        errors = devices.to_host(got) / exact - 1
+        assert abs(errors).max() < 6e-7
+        assert abs(errors.mean()) < 1.5e-7
+
+
 @pytest.mark.parametrize("run", RUNS)
 @pytest.mark.slow
 def test_kernels_agree_with_64_bit_indices_and_too_few_blocks(run, gpu, monkeypatch):
     monkeypatch.setattr(binding, "_INT_INDEX_LIMIT", 0)
-    monkeypatch.setattr(binding, "_MAX_BLOCKS", 1)
-    in_a_new_thread(lambda: compare_with_twins(run, "float32", gpu))
+    # A band is too large, and the blocks on tensor cores are too few, for a grid ever to be short of them.
+    if run in (run_pooling_in_bands, run_planes, run_dense_stack):
+        in_a_new_thread(lambda: compare_with_twins(run, "float32", gpu))
+        use_ordinary_arithmetic(monkeypatch)
+    if run is not run_pooling_in_bands:
+        monkeypatch.setattr(binding, "_MAX_BLOCKS", 1)
+        in_a_new_thread(lambda: compare_with_twins(run, "float32", gpu))
+
+
+def test_no_band_reads_more_than_its_room():
+    rng, seen = np.random.default_rng(0), 0
+    tg.set_default_device("cpu")
+    for turn in range(600):
+        length, width = int(rng.integers(30, 900)), int(rng.integers(24, 700))
+        count, alpha = int(length / rng.uniform(1.15, 3)), rng.uniform(1.05, 3)
+        outer = [(length, count), (length, count, 2 + turn % 2), (length, int(length / alpha), 0, alpha)][
+            turn % 3
+        ]
+        axes = fractional.Axis(*outer), fractional.Axis(width, width * 2 // 3)
+        windows = fractional.pseudorandom(axes, rng.uniform(size=(4, 2)), np.dtype("float32"), "cpu")
+        if turn % 4 == 0:
+            windows = fractional.shuffled(axes, 4, np.dtype("float32"), "cpu")
+        elif turn % 7 == 0:
+            windows = adaptive((length, width), (2 * count + 1, width * 2 // 3), "cpu")
+        outer = windows.layout.axes[0]
+        if (cut := bands._cut(windows.layout)) and isinstance(outer, Tabled):
+            starts, rows = windows.layout.columns(windows.table, 0)[0], cut.turns * cut.depth
+            edges = np.pad(starts[:, ::rows], [(0, 0), (0, 1)], constant_values=length)
+            ends = np.minimum(starts[:, rows - 1 :: rows] + outer.steps, length)
+            assert edges.shape[1] == cut.bands + 1
+            assert (
+                max(np.diff(edges).max(), (ends - edges[:, : ends.shape[1]]).max(initial=0)) * width
+                <= cut.room
+            )
+            seen += 1
+    assert seen > 300
 
 
 @pytest.mark.parametrize(
@@ -419,7 +502,9 @@ def test_kernels_agree_with_64_bit_indices_and_too_few_blocks(run, gpu, monkeypa
         (run_pooling, pool, "_POOL", "unsigned(i) < unsigned(length)", "unsigned(i) <= unsigned(length)"),
         (run_pooling, pool, "_POOL", "!(x <= other)", "!(x < other)"),
         (run_pooling, pool, "_UNPOOL", "entry(o)[-back]", "entry(o)[1 - back]"),
-        (run_pooling_in_bands, pool, "_UNPOOL_BAND", "- (Outer::REACH - 1)", "- (Outer::REACH - 2)"),
+        (run_pooling_in_bands, bands, "_UNPOOL", "band.row > Depth - REACH", "band.row > Depth - REACH + 1"),
+        (run_pooling_in_bands, bands, "_POOL", "+ G::Outer::STEPS)", "+ G::Outer::STEPS - 1)"),
+        (run_sweeping, sweeping, "_SWEEP", "int i = 0; i < SLOTS", "int i = 1; i < SLOTS"),
         (run_pooling, fractional, "_TABULATE", "o - 1 + u", "o + u"),
         (run_segments, segments, "_POOL", "; at < end;", "; at < end - 1;"),
         (run_segments, segments, "_JOIN", "piece <= (job.stop", "piece < (job.stop"),
@@ -441,6 +526,9 @@ def test_kernels_agree_with_64_bit_indices_and_too_few_blocks(run, gpu, monkeypa
         (run_scatter, indexing, "_TOTAL_REPEATS", "k < end", "k < end - 1"),
         (run_planes, planes, "_COMBINE", "k + t / WARP < terms_left", "k + t / WARP <= terms_left"),
         (run_planes, planes, "_DOT", "- part + parts - 1", "- part + parts"),
+        (run_planes, planes, "_COMBINE_TF32", "term < terms)", "term <= terms)"),
+        (run_planes, planes, "_DOT_TF32", "columns - 1);", "columns - 2);"),
+        (run_dense_stack, msd, "_SHRINK", "place >= Index(margin)", "place >= Index(margin) - 1"),
         (run_dense_stack, msd, "_GROW", "2 * (lengths[axis] - 1)", "2 * lengths[axis] - 1"),
         (run_dense_stack, msd, "_SHRINK", "<= abs(shifts[axis])", "< abs(shifts[axis])"),
         (run_recurrent, recurrent, "_STEP", "[at] = own[2]", "[at] = own[1]"),
@@ -449,6 +537,8 @@ def test_kernels_agree_with_64_bit_indices_and_too_few_blocks(run, gpu, monkeypa
     ],
 )
 def test_a_planted_off_by_one_is_caught(run, module, kernel, right, wrong, standin, monkeypatch):
+    if module is planes and not kernel.endswith("TF32"):
+        use_ordinary_arithmetic(monkeypatch)
     kernel = getattr(module, kernel)
     kernel = kernel.function if isinstance(kernel, launcher.Kernel) else kernel
     assert kernel.source.count(right) == 1

@@ -1,5 +1,6 @@
 """The mixed-scale dense network, against the same network composed from plain ops."""
 
+import copy
 import itertools
 import tracemalloc
 
@@ -57,7 +58,10 @@ def results(f, net, x, gy=None):
 
 def check_against_plain_ops(net, shape, tolerance=1e-12):
     x = tg.randn(shape[0], net.in_channels, *shape[1:], dtype=net.weight.dtype)
-    for got, expected in zip(results(nn.MSDNet.__call__, net, x), results(plain, net, x), strict=True):
+    ours = results(nn.MSDNet.__call__, net, x)
+    gy = tg.sin(tg.arange(ours[0].size, dtype=x.dtype)).reshape(ours[0].shape).astype("float64")
+    exact = results(plain, copy.deepcopy(net).to(x.device, "float64"), x.astype("float64"), gy)
+    for got, expected in zip(ours, exact, strict=True):
         assert got.dtype == x.dtype
         assert_close(got, expected, tolerance)
 
@@ -94,6 +98,14 @@ def test_any_architecture_equals_plain_ops(device, data):
 def test_the_default_depth_and_many_channels(dtype, tolerance, device):
     check_against_plain_ops(random_net(1, 1, dtype=dtype), (1, 12, 11), tolerance)
     check_against_plain_ops(random_net(130, 110, 3, dtype=dtype), (2, 12, 11), tolerance)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("shape", [(3, 9, 8), (2, 9, 2, 2)])
+def test_float32_rows_of_whole_packs_whose_taps_are_not_all_stored(shape, mode, device):
+    check_against_plain_ops(
+        random_net(1, 1, 10, 1, (1, 3, 2), len(shape) - 1, mode, dtype="float32"), shape, 2e-5
+    )
 
 
 @pytest.mark.parametrize("shape, mode", [((1, 512, 512), "reflect"), ((3, 61, 62, 63), "symmetric")])

@@ -85,6 +85,18 @@ _ARGUMENTS = {
         "from_start": INTEGERS,
         "check_labels": instances(INTEGERS, PLACES),
     },
+    "bands.cu": {
+        **{
+            name: instances(
+                FLOATS[:3],
+                Turns(GEOMETRY[2:]),
+                Turns(["8, 2, false, 1024, 2", "1, 48, true, 10240, 1"]),
+                INDEX,
+            )
+            for name in ("pool_band", "unpool_band")
+        },
+        "unpack": INDEX,
+    },
     "conv.cu": {
         **{name: instances(FLOATS, SLIDING, INDEX) for name in ("unfold", "fold")},
         "turn": [*(f"{t}, {t}, int" for t in FLOATS[:3]), *instances(FLOATS[:2], ["float"], ["int"])],
@@ -106,7 +118,7 @@ _ARGUMENTS = {
         "transpose": instances(COPIED, Turns("21"), Turns("238"), Turns(["64, 256"]), INDEX),
     },
     "sending.cu": {"store_words": ["unsigned long long"]},
-    "fractional.cu": {"tabulate": INDEX},
+    "fractional.cu": {"tabulate": instances(WIDE, INDEX)},
     "grouping.cu": {name: instances(IDS, INDEX) for name in ("count_digits", "place_digits", "find_starts")},
     "selection.cu": {"total_repeats": instances([*WIDE, *COMPLEXES, "bool", *INTEGERS], INDEX)},
     "masks.cu": {"split": instances(FLOATS, Turns("121"), INDEX), "pick": instances(FLOATS, INDEX)},
@@ -120,7 +132,10 @@ _ARGUMENTS = {
         "dot": instances(WIDE, Turns(["13, 9", "1, 1", "6, 9", "2, 5"]), INDEX),
         "add_parts": instances(WIDE, INDEX),
     },
-    "planes_tf32.cu": {"multiply": instances(Turns(["14, true", "9, false"]), INDEX)},
+    "planes_tf32.cu": {
+        "combine_tf32": instances(Turns(["1, false, false", "12, true, true"]), INDEX),
+        "dot_tf32": instances(Turns(["1, 1, false", "3, 9, true"]), INDEX),
+    },
     "places.cu": {
         "take": instances(FLOATS, PLACES, INDEX),
         "put": instances(FLOATS, PLACES, INDEX),
@@ -130,7 +145,6 @@ _ARGUMENTS = {
     "pool.cu": {
         "pool": instances(FLOATS, TAPS, GEOMETRY, REDUCING, Turns(["2, 1"] * 4 + ["1, 32"]), INDEX),
         "unpool": instances(FLOATS, TAPS, GEOMETRY, REDUCING, Turns(["2, 1", "1, 2"]), INDEX),
-        "unpool_band": instances(FLOATS, TAPS, Turns(GEOMETRY[2:]), Turns(["12, 2", "2, 1"]), INDEX),
         "winner_places": instances(TAPS, GEOMETRY, INDEX),
     },
     "random.cu": dict.fromkeys(("uniform", "normal", "drop", "drop_again"), FLOATS),
@@ -158,6 +172,10 @@ _ARGUMENTS = {
         ],
         "join_pieces": segment_instances(Turns(["1, false", "2, true", "4, false"]), INDEX),
         "spread": spread_instances(Turns(["2, true, 1", "1, false, 2", "4, false, 2"]), INDEX),
+    },
+    "sweeping.cu": {
+        "sweep": instances(FLOATS[:3], IDS, Turns(["false, 4", "true, 1", "false, 2"]), INDEX),
+        "read_keys": instances(FLOATS[:3], IDS, BOOLS, INDEX),
     },
     "updates.cu": {
         "update": instances(FLOATS, ["0", "1", "2", "3"]),

@@ -1,4 +1,5 @@
 #include "../../backend/common.cuh"
+#include "interior.cuh"
 
 // The parts of a mixed-scale dense stack that must run one channel after another; msd.py describes the
 // method. Arrays are planes of `pitch` elements, each of which holds one channel of every image.
@@ -10,12 +11,8 @@ constexpr int APART = 32;  // counters, so that each has a cache line of its own
 // How many blocks must fit on a multiprocessor. These kernels wait on memory, so more is better until
 // registers spill.
 template <typename T, int Axes> constexpr int BLOCKS = sizeof(T) > 4 ? 4 : Axes == 2 ? 8 : 6;
-#if __CUDA_ARCH__ >= 800  // a T4 holds no more threads
 template <typename T, int Axes>
-constexpr int GROW_BLOCKS = sizeof(T) == 4 && Axes == 2 ? 10 : BLOCKS<T, Axes>;
-#else
-template <typename T, int Axes> constexpr int GROW_BLOCKS = BLOCKS<T, Axes>;
-#endif
+constexpr int GROW_BLOCKS = sizeof(T) == 4 && Axes == 2 && RESIDENT_THREADS > 1024 ? 10 : BLOCKS<T, Axes>;
 
 // A channel reads the first `reads` of the stack. Its taps lie `shifts` apart, innermost axis first,
 // which is never so far that one is mirrored twice.
@@ -28,6 +25,7 @@ struct Channel {
 // tap reaches beyond the next zone.
 struct Run {
     Divider lengths[3];
+    Interior interior;
     long long pixels, pitch, matrix;
     int tiles, zone, number, inputs, first, count, far, padding;
     Channel channels[LONGEST_RUN];
@@ -206,7 +204,8 @@ __global__ void __launch_bounds__(THREADS, GROW_BLOCKS<T, Axes>)
 // The adjoint of grow, last channel first. A thread owns Many pixels. For each tap it sums the gradient
 // of the pixels that read its own, into that tap's plane of `unmixed`, and it adds what those sums give to
 // the near channels. That completes the gradient of the channel before, which it takes through the ReLU.
-// So an extra step comes first, to do that for the last channel.
+// So an extra step comes first, to do that for the last channel. In the interior it stores only the taps in
+// the middle of the outermost axis, which the others repeat.
 template <typename T, int Axes, int Padding, int Many, typename Index>
 __global__ void __launch_bounds__(THREADS, BLOCKS<T, Axes>)
     shrink(const T* __restrict__ filters, const T* __restrict__ stack, Run run, T* gradients,
@@ -244,9 +243,11 @@ __global__ void __launch_bounds__(THREADS, BLOCKS<T, Axes>)
             for_pixels([&](int m, Index i) {
 #pragma unroll
                 for (int mirrors = 1; mirrors < 1 << Axes; ++mirrors) gather(m, i, mirrors);
+                const bool is_inside = run.interior.holds(i);
 #pragma unroll
                 for (int tap = 0; tap < TAPS; ++tap)
-                    unmixed[(member * TAPS + tap) * pitch + i] = sums[m][tap];
+                    if (side_of(tap, Axes - 1) == 0 || !is_inside)
+                        unmixed[(member * TAPS + tap) * pitch + i] = sums[m][tap];
             });
 #pragma unroll 1
             for (int c = run.far; c < channel.reads; ++c) {

@@ -16,13 +16,13 @@ import numpy as np
 
 from tapegraph.backend import devices, driver, launcher
 from tapegraph.backend.binding import Struct
-from tapegraph.backend.common import DIVIDER, divider, per_channel
+from tapegraph.backend.common import DIVIDER, WIDEST_ACCESS, divider, per_channel
 from tapegraph.backend.devices import Array, Shape, xp_of
 from tapegraph.backend.plans import Operands, planned
 from tapegraph.kernels.indexing import places
 from tapegraph.kernels.msd import msd_plan, msd_twins, planes
 from tapegraph.kernels.msd.msd_plan import PADDINGS, Architecture, Plan, Run
-from tapegraph.kernels.msd.planes import Matrix, Step
+from tapegraph.kernels.msd.planes import NO_ALIASES, Aliases, Matrix, Step
 from tapegraph.kernels.reductions.reduce import reduce
 
 _THREADS, _MAX_RUN, _MAX_ZONES, _COUNTERS_APART = 128, 8, 64, 32  # as in msd.cu
@@ -31,6 +31,7 @@ _RUN_LENGTH, _PIXELS_PER_THREAD = {2: _MAX_RUN, 3: 4}, {2: 2, 3: 1}
 _RUN = np.dtype(
     [
         ("lengths", DIVIDER, 3),
+        ("interior", planes.INTERIOR),
         *((name, "i8") for name in ("pixels", "pitch", "matrix")),
         *((name, "i4") for name in ("tiles", "zone", "number", "inputs", "first", "count", "far", "padding")),
         ("channels", "i4", (_MAX_RUN, 4)),
@@ -119,12 +120,38 @@ def _shrink_stack(operands: Operands, net: Architecture, images: Shape, tf32: bo
         planes.plan_products, (weight, outputs, gradients, stack, to_weight), last, last.rows, False, tf32
     )
     for number, run in reversed(list(enumerate(_plan_for(net, stack).runs))):
+        aliases = _aliases(net, images, run, unmixed, tf32)
         steps.add(
-            _plan_run, (matrices, stack, gradients, unmixed, counters), _SHRINK, net, images, number, run
+            _plan_run,
+            (matrices, stack, gradients, unmixed, counters),
+            _SHRINK,
+            net,
+            images,
+            number,
+            run,
+            aliases,
         )
         arrays = matrices, unmixed, gradients, stack, to_matrices
-        steps.add(planes.plan_products, arrays, run.matrix, run.far, True, tf32)
+        steps.add(planes.plan_products, arrays, run.matrix, run.far, True, tf32, aliases)
     return steps.plan()
+
+
+def _aliases(net: Architecture, images: Shape, run: Run, unmixed: Array, tf32: bool) -> Aliases:
+    """Return where the products find the taps that `shrink` need not store.
+
+    Away from the mirrors, a tap to one side along the outermost axis is the middle one, some rows away.
+    """
+    row, pitch, third = math.prod(images[2:]), unmixed.shape[1], net.taps // 3
+    if row * unmixed.itemsize % WIDEST_ACCESS or not planes.uses_tensor_cores(unmixed, tf32):
+        return NO_ALIASES
+    shifts = [net.shift(c, images[1]) * row for c in run.channels]
+    starts = [
+        (member * net.taps + third + tap) * pitch - side * shift
+        for member, shift in enumerate(shifts)
+        for side in (-1, 0, 1)
+        for tap in range(third)
+    ]
+    return Aliases(images[1] * row, math.prod(images), max(map(abs, shifts)) + row, tuple(starts))
 
 
 class _Steps:
@@ -138,7 +165,7 @@ class _Steps:
         self._calls.append((planner, arrays, settings))
 
     def plan(self) -> Step:
-        # A deep stack needs some thirty instances of the products.
+        # A deep stack needs some twenty instances of the products.
         steps = driver.plan_together(lambda: [planner(x, *settings) for planner, x, settings in self._calls])
         places = [[None if x is None else self._positions[id(x)] for x in call[1]] for call in self._calls]
 
@@ -180,7 +207,13 @@ def _workspace(stack: Stack) -> tuple[Array, Array]:
 
 
 def _plan_run(
-    operands: Operands, kernel: driver.Function, net: Architecture, images: Shape, number: int, run: Run
+    operands: Operands,
+    kernel: driver.Function,
+    net: Architecture,
+    images: Shape,
+    number: int,
+    run: Run,
+    aliases: Aliases = NO_ALIASES,
 ) -> Step:
     """Plan `grow` or `shrink` for one run. The operands are the kernel's arrays."""
     if not launcher.launches(operands[0]):
@@ -199,6 +232,7 @@ def _plan_run(
     described = Struct(
         _RUN,
         [divider(n) for n in lengths],
+        aliases.interior(),
         *sizes,
         run.channels.start,
         len(run.channels),

@@ -1,4 +1,5 @@
-#include "streaming.cuh"
+#include "../../backend/common.cuh"
+#include "../../backend/streaming.cuh"
 
 // Matrix products on planes: a few rows of `pitch` elements, which is large and a multiple of 128.
 // Both stream tiles through a ring of stages in shared memory, and keep a tile of sums in each thread.

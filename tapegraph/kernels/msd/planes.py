@@ -1,31 +1,37 @@
 """Matrix products on *planes*: arrays (rows, pitch) with few rows and a great many columns.
 
-On these shapes cuBLAS takes about twice as long as our kernels.
+On these shapes cuBLAS takes about twice as long as our kernels. planes.cu has them in ordinary arithmetic,
+and planes_tf32.cu on tensor cores.
 """
 
 import functools
-import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from tapegraph.backend import devices, driver, launcher
-from tapegraph.backend.common import WARP, WIDEST_ACCESS, threads_for
+from tapegraph.backend.binding import Struct
+from tapegraph.backend.common import DIVIDER, WARP, WIDEST_ACCESS, divider, threads_for
 from tapegraph.backend.devices import Array, xp_of
 from tapegraph.backend.plans import Operands
 
 Step: TypeAlias = Callable[[Operands], object]  # a plan that writes into its operands
 
 _PITCH = 128
-_GROUPS, _ADDERS, _COMBINE_BLOCK, _DOT_BLOCK = 8, 8, 128, 256  # as in planes.cu
-# What fits in a thread's registers. The rows of `dot` are for 4-byte elements.
-_COMBINE_ROWS, _DOT_ROWS, _DOT_COLUMNS = 13, 13, 9
-_TILE_ROWS, _TILE_COLUMNS, _MAX_WARPS = 16, 8, 16  # as in planes_tf32.cu
-_TILES = 9, 14  # that a warp holds in one instance of that kernel, and in the other
-_MAX_BLOCKS = 4  # of it on a multiprocessor, for the shared memory that each takes
+_TILE = 8  # every kernel takes rows, and columns, in multiples of this
 _CPU_COLUMNS = 2**14  # at a time, so that a temporary stays in the cache
+# As in planes.cu. So many tiles fit in the threads' registers. Those of `dot` are for 4-byte elements.
+_ADDERS, _COMBINE_BLOCK, _DOT_BLOCK = 8, 128, 256
+_COMBINE_TILES, _DOT_ROW_TILES, _DOT_COLUMN_TILES = 13, 13, 9
+# As in planes_tf32.cu: a block's threads, each kernel's blocks on a multiprocessor, and what a block holds.
+_TF32_BLOCK, _TF32_COMBINE_BLOCKS, _TF32_DOT_BLOCKS = 128, 3, 2
+_TF32_COMBINE_TILES, _TF32_DOT_TILE_PAIRS, _TF32_WEIGHT_TILES, _MAX_ALIASES = 12, 3, 112, 112
+_TF32_TERMS = _TF32_WEIGHT_TILES // 4 * _TILE  # in one launch
+
+INTERIOR = np.dtype([("image", DIVIDER), ("pixels", "i8"), ("margin", "i8")])
+_ALIASES = np.dtype([("interior", INTERIOR), ("starts", "i8", _MAX_ALIASES)])
 
 
 class Matrix(NamedTuple):
@@ -46,6 +52,29 @@ class Matrix(NamedTuple):
         return np.ndarray((self.rows, self.terms), array.dtype, array, self.at * array.itemsize, strides)
 
 
+class Aliases(NamedTuple):
+    """Says that in the *interior* some planes are not stored, because they repeat others there.
+
+    The interior is those of the first `pixels` that lie at least `margin` from both ends of their `image`.
+    There, plane k is read as if it began at element `starts[k]`. All these are multiples of 16 bytes.
+    """
+
+    image: int = 1
+    pixels: int = 0
+    margin: int = 0
+    starts: tuple[int, ...] = ()
+
+    def interior(self) -> tuple[Any, ...]:
+        """Return the fields of an `Interior`."""
+        return divider(self.image), self.pixels, self.margin
+
+    def struct(self) -> Struct:
+        return Struct(_ALIASES, self.interior(), np.pad(self.starts, (0, _MAX_ALIASES - len(self.starts))))
+
+
+NO_ALIASES = Aliases()
+
+
 def empty(rows: int, length: int, like: Array) -> Array:
     """Return planes with room for `length` elements, padded with zeros to the pitch that the kernels need."""
     pitch = -(-length // _PITCH) * _PITCH if launcher.launches(like) else length
@@ -55,7 +84,17 @@ def empty(rows: int, length: int, like: Array) -> Array:
     return planes
 
 
-def plan_products(operands: Operands, matrix: Matrix, out_rows: int, adds: bool, tf32: bool) -> Step:
+def uses_tensor_cores(planes: Array, tf32: bool) -> bool:
+    """Return whether products of these planes run on tensor cores. Only those take `Aliases`."""
+    if not launcher.launches(planes) or planes.dtype != np.float32:
+        return False
+    card = devices.card_of(planes)
+    return card.has_bfloat16 if tf32 else card.has_fast_tf32
+
+
+def plan_products(
+    operands: Operands, matrix: Matrix, out_rows: int, adds: bool, tf32: bool, aliases: Aliases = NO_ALIASES
+) -> Step:
     """Plan the products of (weights, planes, out, others, dots), of which the last two may be None.
 
     With `w` for that matrix of the weights, and `x` for as many planes as it has terms, it writes
@@ -67,11 +106,12 @@ def plan_products(operands: Operands, matrix: Matrix, out_rows: int, adds: bool,
     planes, dots = operands[1], operands[-1]
     if not planes.size:
         return lambda given: None if given[-1] is None else given[-1].fill(0)  # sums of no pixels
-    if tf32 and planes.dtype == np.float32 and devices.has_bfloat16(planes):
-        firsts = range(0, matrix.terms if out_rows or dots is not None else 0, _TILES[-1] * _TILE_COLUMNS)
-        return _in_turn(
-            [_plan_tf32(operands, matrix, first, out_rows, adds or first > 0) for first in firsts]
-        )
+    if uses_tensor_cores(planes, tf32):
+        steps = [] if dots is None else [_plan_dot_tf32(operands, matrix, not tf32, aliases)]
+        for first in range(0, matrix.terms if out_rows else 0, _TF32_TERMS):
+            part = matrix._replace(rows=out_rows, terms=min(matrix.terms - first, _TF32_TERMS))
+            steps.append(_plan_combine_tf32(operands, part, first, adds or first > 0, not tf32, aliases))
+        return _in_turn(steps)
     steps = [] if dots is None else [_plan_dot(operands, matrix)]
     return _in_turn([*steps, _plan_combine(operands, matrix, out_rows, adds)] if out_rows else steps)
 
@@ -104,7 +144,7 @@ def _multiply_twin(matrix: Matrix, out_rows: int, adds: bool, given: Operands) -
 
 def _plan_combine(operands: Operands, matrix: Matrix, rows: int, adds: bool) -> Step:
     weights, planes = operands[:2]
-    pitch, (bands, each) = planes.shape[1], _bands(rows, _COMBINE_ROWS)
+    pitch, (bands, each) = planes.shape[1], _bands(rows, _COMBINE_TILES)
     sizes = matrix.row_step, matrix.term_step, rows, matrix.terms, pitch
     return _COMBINE.plan(
         operands[:3],
@@ -116,53 +156,59 @@ def _plan_combine(operands: Operands, matrix: Matrix, rows: int, adds: bool) -> 
     )
 
 
+def _plan_combine_tf32(
+    operands: Operands, matrix: Matrix, first_term: int, adds: bool, splits: bool, aliases: Aliases
+) -> Step:
+    weights, planes = operands[:2]
+    most_tiles = min(_TF32_COMBINE_TILES, _TF32_WEIGHT_TILES // -(-matrix.terms // _TILE))
+    bands, tiles = _bands(matrix.rows, most_tiles)
+    parts = _parts(planes, _TF32_COMBINE_BLOCKS / bands)
+    arrays = weights.reshape(-1)[matrix.at + first_term * matrix.term_step :], planes[first_term:]
+    return _COMBINE_TF32.plan(
+        operands[:3],
+        (*arrays, *matrix[:4], planes.shape[1], parts, aliases.struct()),
+        size=parts * bands * _TF32_BLOCK,
+        block=_TF32_BLOCK,
+        template={"Tiles": tiles, "Splits": splits, "Adds": adds},
+        outs=1,
+    )
+
+
 def _plan_dot(operands: Operands, matrix: Matrix) -> Step:
+    row_bands, rows = _bands(matrix.rows, _DOT_ROW_TILES * 4 // operands[1].itemsize)
+    column_bands, columns = _bands(matrix.terms, _DOT_COLUMN_TILES)
+    bands, template = row_bands * column_bands, {"Rows": rows, "Columns": columns}
+    return _plan_in_parts(_DOT, operands, matrix, _parts(operands[1], 1), bands, _DOT_BLOCK, template)
+
+
+def _plan_dot_tf32(operands: Operands, matrix: Matrix, splits: bool, aliases: Aliases) -> Step:
+    row_bands, rows = _bands(matrix.rows, _TF32_DOT_TILE_PAIRS, 2 * _TILE)
+    column_bands, columns = _bands(matrix.terms, _DOT_COLUMN_TILES)
+    bands, template = row_bands * column_bands, {"Rows": rows, "Columns": columns, "Splits": splits}
+    parts = _parts(operands[1], _TF32_DOT_BLOCKS / bands)
+    return _plan_in_parts(_DOT_TF32, operands, matrix, parts, bands, _TF32_BLOCK, template, aliases.struct())
+
+
+def _plan_in_parts(
+    kernel: driver.Function,
+    operands: Operands,
+    matrix: Matrix,
+    parts: int,
+    bands: int,
+    block: int,
+    template: dict[str, int],
+    *rest: Struct,
+) -> Step:
+    """Plan a `dot` whose `parts` each have `bands` blocks, and then the sum of the parts."""
     _, planes, _, others, dots = operands
-    row_bands, rows = _bands(matrix.rows, _DOT_ROWS * 4 // planes.itemsize)
-    column_bands, columns = _bands(matrix.terms, _DOT_COLUMNS)
-    parts = _parts(planes, 1)
-    dot = _DOT.plan(
-        (others, planes),
-        (others, planes, matrix.rows, matrix.terms, planes.shape[1], parts),
-        shape=(parts, matrix.rows, matrix.terms),
-        size=parts * row_bands * column_bands * _DOT_BLOCK,
-        block=_DOT_BLOCK,
-        template={"Rows": rows, "Columns": columns},
-    )
-    add_parts = _plan_add_parts(dots, matrix, parts)
-    return lambda given: add_parts((*dot((given[3], given[1])), given[4]))
-
-
-def _plan_tf32(operands: Operands, whole: Matrix, first_term: int, out_rows: int, adds: bool) -> Step:
-    """Plan both products for as many terms as a warp can hold."""
-    weights, planes, out, others, dots = operands
-    terms = min(_TILES[-1] * _TILE_COLUMNS, whole.terms - first_term)
-    matrix = whole._replace(terms=terms, at=whole.at + first_term * whole.term_step)
-    rows = 0 if dots is None else matrix.rows
-    all_warps = math.ceil(out_rows / _TILE_ROWS) + math.ceil(rows / _TILE_ROWS)
-    bands = math.ceil(all_warps / _MAX_WARPS)
-    warps = math.ceil(all_warps / bands)
-    parts = _parts(planes, min(_MAX_WARPS // warps, _MAX_BLOCKS) / bands)
-    arrays = weights.reshape(-1)[matrix.at :], planes[first_term:], out, others
-    sizes = matrix.row_step, matrix.term_step, out_rows, rows, terms, planes.shape[1]
-    multiply = _MULTIPLY.plan(
-        operands[:4],
-        (*arrays, *sizes, adds, parts, bands),
-        shape=(parts, rows, terms),
-        size=parts * bands * warps * WARP,
-        block=warps * WARP,
-        template={"Tiles": min(n for n in _TILES if n * _TILE_COLUMNS >= terms), "Dots": rows > 0},
-    )
-    if dots is None:
-        return multiply
-    add_parts = _plan_add_parts(dots, matrix, parts)
-    return lambda given: add_parts((*multiply(given), given[4]))
-
-
-def _plan_add_parts(dots: Array, matrix: Matrix, parts: int) -> driver.Launch:
     partials = xp_of(dots).empty((parts, matrix.rows, matrix.terms), dots.dtype)
-    size = threads_for(matrix.rows * matrix.terms * _ADDERS)
-    return _ADD_PARTS.plan((partials, dots), (partials, parts, *matrix), size=size, outs=1)
+    args = others, planes, matrix.rows, matrix.terms, planes.shape[1], parts, *rest
+    dot = kernel.plan(
+        args[:2], args, shape=partials.shape, size=parts * bands * block, block=block, template=template
+    )
+    adders = threads_for(matrix.rows * matrix.terms * _ADDERS)
+    add_parts = _ADD_PARTS.plan((partials, dots), (partials, parts, *matrix), size=adders, outs=1)
+    return lambda given: add_parts((*dot((given[3], given[1])), given[4]))
 
 
 def _parts(planes: Array, per_multiprocessor: float) -> int:
@@ -171,14 +217,16 @@ def _parts(planes: Array, per_multiprocessor: float) -> int:
     return max(1, min(blocks, int(planes.shape[1]) // _PITCH))
 
 
-def _bands(rows: int, most: int) -> tuple[int, int]:
-    """Return how many blocks share the rows, and how many rows each thread then has."""
-    bands = -(-rows // (_GROUPS * most))
-    return bands, -(-rows // (_GROUPS * bands))
+def _bands(rows: int, most_tiles: int, tile: int = _TILE) -> tuple[int, int]:
+    """Return how many blocks share the rows, and how many tiles each then has."""
+    bands = -(-rows // (tile * most_tiles))
+    return bands, -(-rows // (tile * bands))
 
 
 _SOURCE = driver.read(Path(__file__).with_suffix(".cu"))
 _COMBINE = driver.Function(_SOURCE, "combine")
 _DOT = driver.Function(_SOURCE, "dot")
 _ADD_PARTS = driver.Function(_SOURCE, "add_parts")
-_MULTIPLY = driver.Function(driver.read(Path(__file__).with_name("planes_tf32.cu")), "multiply")
+_TF32_SOURCE = driver.read(Path(__file__).with_name("planes_tf32.cu"))
+_COMBINE_TF32 = driver.Function(_TF32_SOURCE, "combine_tf32")
+_DOT_TF32 = driver.Function(_TF32_SOURCE, "dot_tf32")

@@ -1,182 +1,283 @@
-#include "streaming.cuh"
+#include "../../backend/common.cuh"
+#include "../../backend/streaming.cuh"
+#include "interior.cuh"
 
-// The products of planes.cu on tensor cores, which keep 11 bits of each factor (TF32).
+// The products of planes.cu on tensor cores, which keep 11 bits of each factor (TF32). If a kernel Splits,
+// each factor is the sum of two such numbers, and a product takes three instructions. That is as accurate as
+// float32 (Ootomo and Yokota, 2022).
 //
-// A block streams strips of the planes, 32 pixels wide, through shared memory. Each of its warps owns 16 rows
-// of one of two products, which so share one reading of the planes:
-//
-//     combining   out (out_rows, pitch)  = weights (out_rows, terms) times planes (terms, pitch)
-//     dotting     partials (rows, terms) = others (rows, pitch) times the transpose of the planes
-//
-// All that a warp holds is tiles of 16 by 8, spread over its lanes as the tensor cores want them.
+// Warps work on their own. Each streams *strips*, 8 planes by 32 pixels, through its own ring of them.
 
-constexpr int TILE_ROWS = 16, TILE_COLUMNS = 8, N = 4, WIDTH = TILE_COLUMNS * N, MAX_WARPS = 16;
+constexpr int BLOCK = 128, WARPS = BLOCK / WARP, TILE = 8, N = 4, WIDTH = TILE * N;
 using Wide = Pack<float, N>;
 
-// A lane's part of a tile: at[r][c] is in row `lane_row(r)` and column `lane_column(c)`.
-template <typename T> struct Quad {
-    T at[2][2];
-};
-__device__ inline int lane_row(int r) { return threadIdx.x % WARP / 4 + 8 * r; }
-__device__ inline int lane_column(int c) { return threadIdx.x % 4 + 4 * c; }
+// The instruction multiplies a (16, 8) by b (8, 8). With g for `group()` and m for `member()`, a lane holds
+//
+//     a[g][m], a[g + 8][m], a[g][m + 4], a[g + 8][m + 4]        b[m][g], b[m + 4][g]
+//     sums[g][2m], sums[g][2m + 1], sums[g + 8][2m], sums[g + 8][2m + 1]
+__device__ inline int group() { return threadIdx.x % WARP / 4; }
+__device__ inline int member() { return threadIdx.x % 4; }
 
-template <typename Visit> __device__ void for_quad(Visit visit) {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) visit(i / 2, i % 2);
-}
-
-// Tensor cores would cut the other bits off, which biases a sum. This is Veltkamp's rounding.
-__device__ inline float rounded(float x) { return fma(x, -8192.f, fma(x, 8192.f, x)); }
-
-// The instruction gives a lane two neighbouring columns. Taking b's in this order puts them 4 apart.
-__device__ inline int given_column() { return lane_row(0) % 2 * 4 + lane_row(0) / 2; }
-
-// sums += a b, where b is 8 by 8, and a lane gives its rows `lane_column(0 and 1)` in `given_column()`.
-__device__ inline void add_product(const Quad<float>& a, float b0, float b1, Quad<float>& sums) {
+__device__ inline void multiply_add(const float (&a)[4], const float (&b)[2], float (&sums)[4]) {
 #if __CUDA_ARCH__ >= 800
     const auto bits = [](float x) { return __float_as_uint(x); };
-    asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "
+    asm volatile(
+        "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "
         "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-        : "+f"(sums.at[0][0]), "+f"(sums.at[0][1]), "+f"(sums.at[1][0]), "+f"(sums.at[1][1])
-        : "r"(bits(a.at[0][0])), "r"(bits(a.at[1][0])), "r"(bits(a.at[0][1])), "r"(bits(a.at[1][1])),
-          "r"(bits(b0)), "r"(bits(b1)));
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(bits(a[0])), "r"(bits(a[1])), "r"(bits(a[2])), "r"(bits(a[3])), "r"(bits(b[0])),
+          "r"(bits(b[1])));
 #else  // what that instruction does, for tests
+    const auto of_lane = [](float x, int lane) {
+        return __uint_as_float(__shfl_sync(ALL_LANES, __float_as_uint(x), lane) & 0xffffe000u);
+    };
 #pragma unroll 1
-    for (int k = 0; k < TILE_COLUMNS; ++k) {
+    for (int k = 0; k < TILE; ++k) {
         float left[2], right[2];
         for (int i = 0; i < 2; ++i) {
-            left[i] = __shfl_sync(ALL_LANES, k < 4 ? a.at[i][0] : a.at[i][1], lane_row(0) * 4 + k % 4);
-            right[i] = __shfl_sync(ALL_LANES, k < 4 ? b0 : b1, (2 * lane_column(0) + i) * 4 + k % 4);
+            left[i] = of_lane(k < 4 ? a[i] : a[i + 2], group() * 4 + k % 4);
+            right[i] = of_lane(k < 4 ? b[0] : b[1], (2 * member() + i) * 4 + k % 4);
         }
-        for_quad([&](int r, int c) { sums.at[r][c] += left[r] * right[c]; });
+        for (int i = 0; i < 4; ++i) sums[i] += left[i / 2] * right[i % 2];
     }
 #endif
 }
 
-// 8 planes' part of a strip. Each has its packs in another order, so that lanes read different banks.
-struct Strip {
-    Wide packs[TILE_COLUMNS][TILE_COLUMNS];
-    __device__ Wide& at(int plane, int pack) { return packs[plane][pack ^ plane]; }
+// A lane's part of a or b. Tensor cores would cut the other bits off, which biases a sum, so the high part
+// is rounded, by Veltkamp's method.
+template <int Count> struct Factor {
+    float high[Count], low[Count];
+
+    __device__ void set(int i, float x) {
+        high[i] = fma(x, -8192.f, fma(x, 8192.f, x));
+        low[i] = x - high[i];
+    }
 };
 
-// One warp's share of a product: up to 16 `rows` from `first_row` on, in one of every `parts` strips.
-template <int Tiles, typename Index> struct Share {
-    using Stage = Strip[Tiles];
-    static constexpr int STAGES = SHARED_BYTES / sizeof(Stage);
-
-    const float* planes;
-    Index pitch;
-    int terms, part, parts, first_row, rows;
-
-    __device__ unsigned strips() const { return (pitch / WIDTH - part + parts - 1) / parts; }
-    __device__ Index start_of(unsigned strip) const { return (Index(strip) * parts + part) * WIDTH; }
-
-    // Calls visit(j) for each tile that has terms. They are unrolled, so that tiles stay in registers.
-    template <typename Visit> __device__ void for_tiles(Visit visit) const {
+// Adds each row of a, times b, to its `sums`. Tensor cores also cut a sum's last bits off. So split
+// products start from zero, take the small terms first, and leave the long sum to ordinary additions.
+template <bool Splits, int Rows, int Steps>
+__device__ void add_products(const Factor<4> (&a)[Rows][Steps], const Factor<2> (&b)[Steps],
+                             float (&sums)[Rows][4]) {
+    float parts[Rows][4] = {};
 #pragma unroll
-        for (int j = 0; j < Tiles; ++j)
-            if (j * TILE_COLUMNS < terms) visit(j);
+    for (int i = 0; i < (Splits ? 2 * Steps * Rows : 0); ++i) {
+        const int r = i % Rows, is_low = i / Rows % 2, k = i / Rows / 2;
+        multiply_add(is_low ? a[r][k].low : a[r][k].high, is_low ? b[k].high : b[k].low, parts[r]);
+    }
+#pragma unroll
+    for (int i = 0; i < Steps * Rows; ++i)
+        multiply_add(a[i % Rows][i / Rows].high, b[i / Rows].high, (Splits ? parts : sums)[i % Rows]);
+#pragma unroll
+    for (int i = 0; i < (Splits ? 4 * Rows : 0); ++i) sums[i / 4][i % 4] += parts[i / 4][i % 4];
+}
+
+// Each plane has its packs in another order, so that neighbouring lanes read different banks.
+struct Strip {
+    Wide packs[TILE * TILE];
+    __device__ Wide& at(unsigned plane, unsigned pack) {
+        return packs[plane % 4 * TILE + (pack ^ (plane % 2 * 4 + (plane & 2))) + plane / 4 * 4 * TILE];
+    }
+};
+
+// In the interior, plane k is read as if it began at element starts[k].
+constexpr int MAX_ALIASES = 112;
+struct Aliases {
+    Interior interior;
+    long long starts[MAX_ALIASES];
+};
+
+// A warp's queue of strips. It must have Stages - 1 under way when it waits for the next.
+template <int Stages> struct Queue {
+    Strip* ring;
+    int newest = Stages - 1;
+
+    // Returns where in a strip the lane fetches.
+    __device__ static int pixel() { return threadIdx.x % TILE * N; }
+
+    // Starts to fetch a strip if it `exists`, given the address of the lane's pixel in each of its planes.
+    template <typename Address> __device__ void request(bool exists, Address address) {
+        newest = after(newest);
+#pragma unroll
+        for (int k = 0; k < TILE; k += WARP / TILE) {
+            const int plane = k + threadIdx.x % WARP / TILE;
+            const float* const from = address(plane);
+            if (exists) fetch<N>(ring[newest].at(plane, threadIdx.x % TILE).at, from);
+        }
+        end_batch();
     }
 
-    // Calls visit(value, row, term, is_real) for each of the lane's values in the tiles of a matrix.
-    template <typename Visit> __device__ void for_matrix(Quad<float> (&tiles)[Tiles], Visit visit) const {
+    // Returns the oldest strip. The next request takes the place of the one before it.
+    __device__ Strip& next() const {
+        await_batches<Stages - 2>();
+        __syncwarp();
+        return ring[after(after(newest))];
+    }
+
+  private:
+    __device__ static int after(int stage) { return stage == Stages - 1 ? 0 : stage + 1; }
+};
+
+// Adds a pack to memory that no other thread touches. An atomic only spares the wait for the old values.
+__device__ inline void add_to(float* to, const Pack<float, 4>& x) {
+#if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1201
+    asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(x.at[0]), "f"(x.at[1]),
+                 "f"(x.at[2]), "f"(x.at[3]));
+#else
+    const Pack<float, 4> held = load<4>(to);
+    store<4>(to, {held.at[0] + x.at[0], held.at[1] + x.at[1], held.at[2] + x.at[2], held.at[3] + x.at[3]});
+#endif
+}
+
+constexpr int WEIGHT_TILES = 112, COMBINE_STAGES = 5;
+
+// out (rows, pitch) = weights (rows, terms) times planes (terms, pitch), plus what it held if it Adds. A
+// block keeps a band of Tiles * TILE rows of the weights. A warp owns those rows of out, 32 pixels at a time,
+// and `parts` blocks share the pixels. Pixels are the rows of a, so each is split once.
+template <int Tiles, bool Splits, bool Adds, typename Index>
+__global__ void __launch_bounds__(BLOCK, 3)
+    combine_tf32(const float* __restrict__ weights, const float* __restrict__ planes, int rows, int terms,
+                 Index row_step, Index term_step, Index pitch, int parts, Aliases aliases,
+                 float* __restrict__ out) {
+    __shared__ Pack<float, 2> matrix[WEIGHT_TILES / Tiles][Tiles][WARP];
+    __shared__ Strip rings[WARPS][COMBINE_STAGES];
+    const int warp = threadIdx.x / WARP, lane = threadIdx.x % WARP, bands = gridDim.x / parts;
+    const int first_row = blockIdx.x % bands * Tiles * TILE, steps = (terms + TILE - 1) / TILE;
+    for (int step = warp; step < steps; step += WARPS) {
 #pragma unroll
-        for (int j = 0; j < Tiles; ++j) {
-            for_quad([&](int r, int c) {
-                const int term = j * TILE_COLUMNS + lane_column(c);
-                visit(tiles[j].at[r][c], first_row + lane_row(r), term, lane_row(r) < rows && term < terms);
-            });
+        for (int i = 0; i < 2 * Tiles; ++i) {
+            const int row = first_row + i / 2 * TILE + group(), term = step * TILE + i % 2 * 4 + member();
+            fetch<1>(matrix[step][i / 2][lane].at + i % 2, weights + (row * row_step + term * term_step),
+                     row < rows && term < terms);
+        }
+    }
+    const Index first = Index(blockIdx.x / bands * WARPS + warp) * WIDTH,
+                stride = Index(parts) * WARPS * WIDTH;
+    Queue<COMBINE_STAGES> queue{rings[warp]};
+    Index wanted_pixel = first + queue.pixel();
+    int wanted_term = 0;
+    const auto request = [&] {
+        const bool is_inside = aliases.interior.holds(wanted_pixel);
+        queue.request(wanted_pixel < pitch, [&](int plane) {
+            const int term = min(wanted_term + plane, terms - 1);  // spare terms have no weight
+            return planes + ((is_inside ? Index(aliases.starts[term]) : term * pitch) + wanted_pixel);
+        });
+        if ((wanted_term += TILE) >= terms) wanted_term = 0, wanted_pixel += stride;
+    };
+#pragma unroll
+    for (int i = 0; i < COMBINE_STAGES - 1; ++i) request();
+    await_batches<COMBINE_STAGES - 2>();  // the weights are in the first
+    __syncthreads();
+
+    for (Index pixel = first; pixel < pitch; pixel += stride) {
+        float sums[Tiles][2][4] = {};
+#pragma unroll 1
+        for (int step = 0; step < steps; ++step) {
+            Strip& strip = queue.next();
+            const Wide x[2] = {strip.at(member(), group()), strip.at(member() + 4, group())};
+            request();
+            Factor<4> a[2][1];
+#pragma unroll
+            for (int i = 0; i < 8; ++i) a[i / 4][0].set(i % 4, x[i / 2 % 2].at[i / 4 * 2 + i % 2]);
+#pragma unroll
+            for (int j = 0; j < Tiles; ++j) {
+                const Pack<float, 2> w = matrix[step][j][lane];
+                Factor<2> b[1];
+                b[0].set(0, w.at[0]), b[0].set(1, w.at[1]);
+                add_products<Splits>(a, b, sums[j]);
+            }
+        }
+        float* const to = out + ((first_row + 2 * member()) * pitch + pixel + group() * N);
+#pragma unroll
+        for (int i = 0; i < 2 * Tiles; ++i) {
+            const int j = i / 2, odd = i % 2, row = j * TILE + odd;
+            const Wide result = {sums[j][0][odd], sums[j][0][odd + 2], sums[j][1][odd], sums[j][1][odd + 2]};
+            if (first_row + 2 * member() + row >= rows) continue;
+            if constexpr (Adds) add_to(to + row * pitch, result);
+            else store(to + row * pitch, result);
+        }
+    }
+}
+
+constexpr int DOT_STAGES = 11;
+
+// partials (parts, rows, columns) are the dot products of planes a (rows, pitch) and b (columns, pitch), each
+// over its share of the pixels. A block owns one part of Rows * 16 by Columns * 8 products. Each of its warps
+// sums them all over pixels of its own.
+template <int Rows, int Columns, bool Splits, typename Index>
+__global__ void __launch_bounds__(BLOCK, 2)
+    dot_tf32(const float* __restrict__ a, const float* __restrict__ b, int rows, int columns, Index pitch,
+             int parts, Aliases aliases, float* __restrict__ partials) {
+    constexpr int STRIPS = 2 * Rows + Columns, AHEAD = DOT_STAGES - 1;
+    __shared__ Strip rings[WARPS][DOT_STAGES];
+    const int warp = threadIdx.x / WARP, lane = threadIdx.x % WARP, bands = gridDim.x / parts;
+    const int column_bands = (columns + Columns * TILE - 1) / (Columns * TILE), part = blockIdx.x / bands;
+    const int first_row = blockIdx.x % bands / column_bands * Rows * 2 * TILE;
+    const int first_column = blockIdx.x % column_bands * Columns * TILE;
+    const Index stride = Index(parts) * WARPS * WIDTH;
+    Queue<DOT_STAGES> queue{rings[warp]};
+    Index pixel = Index(part * WARPS + warp) * WIDTH + queue.pixel();
+    __shared__ const float* starts[2]
+                                  [STRIPS * TILE];  // of the block's planes: outside the interior, and inside
+    for (int i = threadIdx.x; i < STRIPS * TILE; i += BLOCK) {
+        const int column = min(first_column + i - 2 * Rows * TILE, columns - 1);
+        const bool is_a = i < 2 * Rows * TILE;
+        starts[0][i] = is_a ? a + min(first_row + i, rows - 1) * pitch : b + column * pitch;
+        starts[1][i] = is_a || !aliases.interior.pixels ? starts[0][i] : b + aliases.starts[column];
+    }
+    __syncthreads();
+    const auto request = [&](int strip) {  // counted from the first at `pixel`
+        const Index at = pixel + strip / STRIPS * stride;
+        const auto start = starts[aliases.interior.holds(at)] + strip % STRIPS * TILE;
+        queue.request(at < pitch, [&](int plane) { return start[plane] + at; });
+    };
+    // Calls visit(step, half, value) for the lane's eight pixels of one plane of a strip.
+    const auto read = [&](int strip, auto visit) {
+        Strip& next = queue.next();
+        const Wide x[2] = {next.at(group(), member()), next.at(group(), member() + 4)};
+        request(strip + AHEAD);
+#pragma unroll
+        for (int i = 0; i < 2 * N; ++i) visit(i % N, i / N, x[i / N].at[i % N]);
+    };
+#pragma unroll
+    for (int strip = 0; strip < AHEAD; ++strip) request(strip);
+
+    float sums[Columns][Rows][4] = {};
+#pragma unroll 1
+    for (; pixel < pitch; pixel += stride) {
+        Factor<4> left[Rows][N];
+#pragma unroll
+        for (int r = 0; r < 2 * Rows; ++r)
+            read(r, [&](int step, int half, float x) { left[r / 2][step].set(r % 2 + 2 * half, x); });
+#pragma unroll
+        for (int c = 0; c < Columns; ++c) {
+            Factor<2> right[N];
+            read(2 * Rows + c, [&](int step, int half, float x) { right[step].set(half, x); });
+            add_products<Splits>(left, right, sums[c]);
         }
     }
 
-    // Calls visit(pack, address) for the lane's packs in one strip of the warp's own rows of an array.
-    template <typename Visit>
-    __device__ void for_own(const float* array, unsigned strip, Quad<Wide>& packs, Visit visit) const {
-        for_quad([&](int r, int c) {
-            const Index place = (first_row + lane_row(r)) * pitch + lane_column(0) * N;
-            if (lane_row(r) < rows) visit(packs.at[r][c], array + (place + start_of(strip)) + 4 * c * N);
-        });
-    }
-
-    __device__ void read(const float* array, unsigned strip, Quad<Wide>& packs) const {
-        for_own(array, strip, packs, [](Wide& pack, const float* at) { pack = load<N>(at); });
-    }
-
-    // Calls use(strip, stage) for each strip in turn, while the whole block fetches the next ones.
-    template <typename Use> __device__ void for_strips(Stage (&ring)[STAGES], Use use) const {
-        unsigned filled = 0, used = 0;
-        const auto fill = [&](Stage& stage) {
-            const unsigned pack = threadIdx.x % TILE_COLUMNS;
-            const unsigned lines = (terms + TILE_COLUMNS - 1) / TILE_COLUMNS * TILE_COLUMNS;
-            const float* from = planes + (start_of(filled++) + pack * N);
-#pragma unroll 1
-            for (unsigned k = threadIdx.x / TILE_COLUMNS; k < lines; k += blockDim.x / TILE_COLUMNS)
-                fetch<N>(stage[k / TILE_COLUMNS].at(k % TILE_COLUMNS, pack).at, from + Index(k) * pitch,
-                         k < terms);
-        };
-        stream(ring, strips(), fill, [&](Stage& stage) {
-            if (rows > 0) use(used++, stage);
-        });
-    }
-};
-
-// Writes `out`, or adds to it. If it Dots, it leaves each part's products in partials (parts, rows, terms).
-// `bands` blocks share the rows of a part.
-template <int Tiles, bool Dots, typename Index>
-__global__ void __launch_bounds__(MAX_WARPS* WARP, 1)
-    multiply(const float* __restrict__ weights, const float* __restrict__ planes, const float* out,
-             OPTIONAL const float* others, Index row_step, Index term_step, int out_rows, int rows, int terms,
-             Index pitch, bool adds, int parts, int bands, float* __restrict__ partials, Index size) {
-    using Work = Share<Tiles, Index>;
-    __shared__ typename Work::Stage ring[Work::STAGES];
-    const int part = blockIdx.x / bands, combined_rows = (out_rows + TILE_ROWS - 1) / TILE_ROWS * TILE_ROWS;
-    const int place = (blockIdx.x % bands * blockDim.x + threadIdx.x) / WARP * TILE_ROWS;
-    Quad<float> matrix[Tiles] = {};
-    if (!Dots || place < combined_rows) {
-        const Work work{planes, pitch, terms, part, parts, place, out_rows - place};
-        // Every load is made and then used, so that all are under way at once, and end before the loop.
-        work.for_matrix(matrix, [&](float& weight, int row, int term, bool is_real) {
-            const Index at = min(row, out_rows - 1) * row_step + min(term, terms - 1) * term_step;
-            weight = rounded(weights[at]) * is_real;
-        });
-        work.for_strips(ring, [&](unsigned strip, Strip* stage) {
-            Quad<Wide> results = {};
-            if (adds) work.read(out, strip, results);
-            Quad<float> sums[N] = {};
-            work.for_tiles([&](int j) {
-                const Wide b0 = stage[j].at(lane_column(0), given_column());
-                const Wide b1 = stage[j].at(lane_column(1), given_column());
+    // The rings now serve to add up the warps' sums.
+    await_batches<0>();
+    const auto shared = reinterpret_cast<Wide(*)[Columns][WARP]>(rings);
 #pragma unroll
-                for (int e = 0; e < N; ++e)
-                    add_product(matrix[j], rounded(b0.at[e]), rounded(b1.at[e]), sums[e]);
-            });
+    for (int r = 0; r < Rows; ++r) {
+        __syncthreads();
 #pragma unroll
-            for (int e = 0; e < N; ++e)
-                for_quad([&](int r, int c) { results.at[r][c].at[e] += sums[e].at[r][c]; });
-            work.for_own(out, strip, results,
-                         [](Wide& result, const float* at) { store(&in_place(at), result); });
-        });
-    } else {
-        const Work work{
-            planes, pitch, terms, part, parts, place - combined_rows, rows + combined_rows - place};
-        Quad<Wide> next = {};  // read a strip ahead
-        if (work.strips() > 0) work.read(others, 0, next);
-        work.for_strips(ring, [&](unsigned strip, Strip* stage) {
-            Quad<float> a[N];
+        for (int c = 0; c < Columns; ++c)
+            shared[warp][c][lane] = {sums[c][r][0], sums[c][r][1], sums[c][r][2], sums[c][r][3]};
+        __syncthreads();
+        for (int c = warp; c < Columns; c += WARPS) {
+            Wide total = {};
 #pragma unroll
-            for (int e = 0; e < N; ++e)
-                for_quad([&](int r, int c) { a[e].at[r][c] = rounded(next.at[r][c].at[e]); });
-            if (strip + 1 < work.strips()) work.read(others, strip + 1, next);
-            work.for_tiles([&](int j) {
-                const Wide b0 = stage[j].at(given_column(), lane_column(0));
-                const Wide b1 = stage[j].at(given_column(), lane_column(1));
+            for (int i = 0; i < WARPS * N; ++i) total.at[i % N] += shared[i / N][c][lane].at[i % N];
 #pragma unroll
-                for (int e = 0; e < N; ++e)
-                    add_product(a[e], rounded(b0.at[e]), rounded(b1.at[e]), matrix[j]);
-            });
-        });
-        work.for_matrix(matrix, [&](float sum, int row, int term, bool is_real) {
-            if (is_real) partials[(Index(part) * rows + row) * terms + term] = sum;
-        });
+            for (int i = 0; i < N; ++i) {
+                const int row = first_row + (2 * r + i / 2) * TILE + group();
+                const int column = first_column + c * TILE + 2 * member() + i % 2;
+                if (row < rows && column < columns)
+                    partials[(Index(part) * rows + row) * columns + column] = total.at[i];
+            }
+        }
     }
 }

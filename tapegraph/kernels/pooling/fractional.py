@@ -11,8 +11,10 @@ import numpy as np
 from tapegraph.backend import devices, dtypes
 from tapegraph.backend.binding import Struct
 from tapegraph.backend.common import DIVIDER, divider
-from tapegraph.backend.devices import Array
+from tapegraph.backend.devices import CPU, Array
+from tapegraph.backend.dtypes import DType
 from tapegraph.backend.launcher import Kernel
+from tapegraph.kernels.pooling import bands
 from tapegraph.kernels.pooling.window import ROUNDING, Layout, Tabled, Windows
 from tapegraph.kernels.training import random
 
@@ -20,7 +22,9 @@ _AXIS = np.dtype(
     [("ratio", "f8")]
     + [(name, "i4") for name in ("input", "output", "width", "is_by_alpha", "table_at", "first_window")]
 )
-_PLAN = np.dtype([("axes", _AXIS, 3), ("windows", DIVIDER), ("count", "i4"), ("table_width", "i4")])
+_PLAN = np.dtype(
+    [("axes", _AXIS, 3), ("windows", DIVIDER), ("count", "i4"), ("table_width", "i4"), ("has_lasts", "i8")]
+)
 
 
 class Axis(NamedTuple):
@@ -48,42 +52,43 @@ class Axis(NamedTuple):
         if self.alpha and not is_random:  # the last window also takes what is left over
             widest = max(widest, self.input - math.ceil(self.alpha * max(self.output - 2, 0) - ROUNDING))
         steps = self.width or min(widest, self.input)
-        return Tabled(self.input, self.output, steps, spacing, None if self.width else 0)
+        stride = math.ceil(mean) if is_random else self.ratio
+        return Tabled(self.input, self.output, steps, spacing, stride, None if self.width else 0)
 
 
 class _Plan(Struct):
-    def __init__(self, axes: tuple[Axis, ...], is_random: bool, is_shared: bool) -> None:
-        self.axes = axes
-        self.layout = Layout([axis.tabled(is_random) for axis in axes], is_shared)
+    def __init__(
+        self, axes: tuple[Axis, ...], is_random: bool, is_shared: bool, dtype: DType, device: str
+    ) -> None:
+        self.axes, tabled = axes, [axis.tabled(is_random) for axis in axes]
+        gathers = device != CPU and not bands.can_take(Layout(tabled), dtype)
+        self.layout = Layout(tabled, is_shared, has_lasts=gathers)
         *firsts, self.windows = itertools.accumulate([0, *self.layout.output])
         fields = [
             (a.ratio, a.input, a.output, a.width, a.alpha is not None, at, first)
             for a, at, first in zip(axes, self.layout.table_at, firsts, strict=True)
         ]
         fields += [(0, 0, 0, 0, False, 0, self.windows)] * (3 - len(axes))
-        super().__init__(_PLAN, fields, divider(self.windows), len(axes), self.layout.table_width)
+        super().__init__(_PLAN, fields, divider(self.windows), len(axes), self.layout.table_width, gathers)
 
     def table(self, starts: list[Array]) -> Array:
         """Return the window table from each axis's starts. Disjoint windows have one more, for the end."""
-        bounds = [
-            (s, s + a.width) if a.width else (s[:, :-1], s[:, 1:])
-            for a, s in zip(self.axes, starts, strict=True)
-        ]
+        bounds = [(s,) if a.width else (s[:, :-1], s[:, 1:]) for a, s in zip(self.axes, starts, strict=True)]
         return self.layout.tabulate(dict(enumerate(bounds)))
 
 
 _plan = functools.lru_cache(maxsize=512)(_Plan)
 
 
-def pseudorandom(axes: tuple[Axis, ...], u: Array) -> Windows:
-    """Return the windows for the offsets u, (planes, axes) in float64. A single row serves all planes."""
-    plan = _plan(axes, False, len(u) == 1)
+def pseudorandom(axes: tuple[Axis, ...], u: Array, dtype: DType, device: str) -> Windows:
+    """Return the windows over an input of `dtype`, for offsets u (planes, axes), or one row for all."""
+    plan = _plan(axes, False, len(u) == 1, dtype, device)
     return Windows(
         plan.layout, _TABULATE(u, plan, shape=(len(u), plan.layout.table_width), size=len(u) * plan.windows)
     )
 
 
-def shuffled(axes: tuple[Axis, ...], planes: int, device: str) -> Windows:
+def shuffled(axes: tuple[Axis, ...], planes: int, dtype: DType, device: str) -> Windows:
     """Return windows whose steps are a random order of two neighbouring lengths."""
     xp, starts = devices.xp_on(device), []
     for axis in axes:
@@ -93,13 +98,15 @@ def shuffled(axes: tuple[Axis, ...], planes: int, device: str) -> Windows:
             ranks = random.uniform((planes, count), dtypes.float64, device).argsort(axis=1, kind="stable")
             edges[:, 1:] = (total // count + (ranks < total % count)).cumsum(axis=1)
         starts.append(edges)
-    plan = _plan(axes, True, False)
+    plan = _plan(axes, True, False, dtype, device)
     return Windows(plan.layout, plan.table(starts))
 
 
 def _tabulate_twin(u: Array, plan: _Plan) -> Array:
     starts = []
-    for axis, offsets in zip(plan.axes, np.clip(u, 2.0**-53, 1 - 2.0**-24).T[:, :, None], strict=True):
+    for axis, offsets in zip(
+        plan.axes, np.clip(u.astype(np.float64), 2.0**-53, 1 - 2.0**-24).T[:, :, None], strict=True
+    ):
         i = np.arange(axis.steps_between + 1)
         if axis.alpha:
             edges = np.ceil(axis.ratio * (i - 1 + offsets)) * (i > 0)

@@ -75,69 +75,6 @@ __global__ void unpool(const T* __restrict__ y, OPTIONAL const Tap* __restrict__
     }
 }
 
-constexpr int BAND = 3072;  // elements at most
-
-// The same adjoint for maxima whose windows a table lists, where `unpool` would test many windows for each
-// element. A block owns a band of `rows` places along a plane's outermost axis, in shared memory. A thread
-// owns Turns windows in a line along that axis, and adds each one's value at its winner. Windows of one
-// colour never overlap, and the colours take turns, so this too needs no atomics.
-template <typename T, typename Tap, typename G, int Turns, int Width, typename Index>
-__global__ void unpool_band(const T* __restrict__ y, const Tap* __restrict__ winners,
-                            const int* __restrict__ table, Sizes sizes, int rows, Divider bands,
-                            Divider lines, T* __restrict__ x, Index size) {
-    using A = tg::Acc<T>;
-    constexpr int REACH = G::Outer::REACH;
-    static_assert(Turns % REACH == 0, "a window's colour along the outermost axis follows from its turn");
-    __shared__ Pack<A, Width> packs[BAND / Width];
-    A* const sums = reinterpret_cast<A*>(packs);
-    for (Index thread = Index(blockIdx.x) * blockDim.x; thread < size;
-         thread += Index(gridDim.x) * blockDim.x) {
-        Index plane = thread / blockDim.x;
-        const Index first_row = bands.take_from(plane) * rows;
-        const typename G::template Band<Index> band(plane, first_row, rows, sizes, table);
-#pragma unroll 1
-        for (int i = threadIdx.x; i < band.elements / Width; i += blockDim.x) packs[i] = {};
-        const int count = lines.length, jobs = (band.last_window - band.first_window + Turns) / Turns * count;
-        for (int first_job = 0; first_job < jobs; first_job += blockDim.x) {
-            int chunk = first_job + threadIdx.x;
-            const int line = lines.take_from(chunk);
-            typename G::template Window<Index> window(line, plane, sizes, table);
-            const Index first = band.first_window + chunk * Turns, base = plane * window.output_size() + line;
-            A values[Turns];
-            unsigned places[Turns];
-#pragma unroll
-            for (int t = 0; t < Turns; ++t) {
-                const Index o = min(first + t, band.last_window), at = base + o * count;
-                window.move_along_outer_axis(o);
-                values[t] = y[at];
-                const Index place = window.offset_of_tap(winners[at]) - band.first_element;
-                places[t] = o == first + t && is_below(place, band.elements) ? place : BAND;
-            }
-#pragma unroll
-            for (int colour = 0; colour < G::COLOURS; ++colour) {
-                __syncthreads();
-                if (window.inner_colour() != colour / REACH) continue;
-#pragma unroll
-                for (int t = colour % REACH; t < Turns; t += REACH)
-                    if (places[t] < BAND) values[t] += sums[places[t]];
-#pragma unroll
-                for (int t = colour % REACH; t < Turns; t += REACH)
-                    if (places[t] < BAND) sums[places[t]] = values[t];
-            }
-        }
-        __syncthreads();
-        T* const to = x + (plane * band.input_size() + band.first_element);
-#pragma unroll 1
-        for (int i = threadIdx.x; i < band.elements / Width; i += blockDim.x) {
-            const Pack<A, Width> sum = packs[i];
-            Pack<T, Width> result;
-#pragma unroll
-            for (int v = 0; v < Width; ++v) result.at[v] = sum.at[v];
-            store(to + i * Width, result);
-        }
-    }
-}
-
 // A thread owns one window, and turns its winning tap into an offset in the input plane.
 template <typename Tap, typename G, typename Index>
 __global__ void winner_places(const Tap* __restrict__ winners, Sizes sizes,

@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 
 from tapegraph.backend import copying, devices, dtypes, launcher
-from tapegraph.backend.binding import Struct
-from tapegraph.backend.common import DIVIDER, WARP, divider, pack_width, threads_for
+from tapegraph.backend.common import WARP, pack_width
 from tapegraph.backend.devices import Array, Shape
 from tapegraph.backend.dtypes import DType
 from tapegraph.backend.launcher import Kernel
@@ -19,7 +18,7 @@ from tapegraph.compiler import fused
 from tapegraph.compiler.fused import Work
 from tapegraph.kernels import ordering
 from tapegraph.kernels.indexing import places
-from tapegraph.kernels.pooling import pool_twins
+from tapegraph.kernels.pooling import bands, pool_twins
 from tapegraph.kernels.pooling.window import Layout, Sliding, Windows
 from tapegraph.kernels.reductions.reduce import reduce
 
@@ -28,15 +27,13 @@ Divisor = float | Array  # of every window, or an array with one for each in a p
 # A thread takes as many planes as keep about this many loads in flight.
 _POOL_LOADS, _UNPOOL_LOADS, _MAX_PLANES = 18, 16, 4
 _BLOCK = 128
-_BAND = 3072  # as in pool.cu
-_MAX_COLOURS, _TURNS, _MAX_BAND_BLOCK = 9, 6, 384
 _LARGE_PLANE = 1024  # too much for one warp to average
 # A warp shares a window that is at least this large, if the next one starts at least this far away.
 _TEAM_TAPS, _TEAM_STRIDE = 33, 7
 
 
 def max_pool(x: Array, windows: Windows) -> tuple[Array, Array]:
-    """Return each window's maximum, and its winner in the narrowest dtype that holds every tap."""
+    """Return each window's maximum, and the winners, which are only for this module's functions to read."""
     y, winners = _pool((x, windows.table, None), windows.layout, None)
     return y, winners
 
@@ -55,7 +52,9 @@ def from_winners(x: Array, winners: Array, windows: Windows) -> Array:
     """Return the element of `x` at each window's winner. This is the adjoint of `to_winners`."""
     planes, layout = winners.shape[: -len(windows.layout.axes)], windows.layout
     flat = winner_places(winners, windows).reshape(*planes, math.prod(layout.output))
-    return places.take(copying.reshape(x, (*planes, math.prod(layout.input))), flat).reshape(winners.shape)
+    return places.take(copying.reshape(x, (*planes, math.prod(layout.input))), flat).reshape(
+        *planes, *layout.output
+    )
 
 
 def spread(y: Array, windows: Windows, divisor: Divisor) -> Array:
@@ -67,6 +66,8 @@ def spread(y: Array, windows: Windows, divisor: Divisor) -> Array:
 def winner_places(winners: Array, windows: Windows) -> Array:
     """Return each winner's row-major position in its input plane."""
     layout = windows.layout
+    if bands.are_packed(winners, layout):
+        winners = bands.unpack(winners, layout)
     # No array here shows the input's size.
     wide: dict[str, Any] = {"Index": np.int64} if math.prod(layout.input) >= 2**30 else {}
     return _WINNER_PLACES(winners, layout, windows.table, G=layout.c_type(), **wide)
@@ -99,6 +100,10 @@ def _pool(operands: Operands, layout: Layout, divisor: float | None) -> Work:
     if layout.is_global and divisor == math.prod(layout.input) and (is_last or layout.taps > _LARGE_PLANE):
         axes = tuple(range(x.ndim - len(layout.axes), x.ndim))
         return lambda given: [reduce(given[0], "mean", axes, keepdims=True)]
+    if is_max and table is not None and launcher.launches(x) and x.size and bands.can_take(layout, x.dtype):
+        return ordering.in_order(
+            operands, 1, tuple(range(x.ndim)), functools.partial(bands.plan_pool, layout)
+        )
     is_across = is_last and layout.taps < _TEAM_TAPS and table is None and divisors is None
     order, layout = _arranged(x, layout, is_across)
     planes = x.transpose(order).shape[: -len(layout.axes)]
@@ -127,11 +132,14 @@ def _unpool(operands: Operands, layout: Layout, divisor: float) -> Work:
         return lambda given: [
             xp.broadcast_to(fused.evaluate("multiply", given[0].dtype, (given[0], 1 / divisor)), whole)
         ]
+    if is_max and bands.are_packed(winners, layout):
+        return ordering.in_order(
+            operands, 1, tuple(range(y.ndim)), functools.partial(bands.plan_unpool, layout)
+        )
+    assert layout.has_lasts or not (launcher.launches(y) and y.size)
     is_across = _is_channels_last(winners if is_max else y, layout) and table is None and divisors is None
     order, layout = _arranged(y, layout, is_across)
     planes, width = y.transpose(order).shape[: -len(layout.axes)], pack_width(y.itemsize, layout.input[-1])
-    if is_max and table is not None and launcher.launches(y) and y.size and _should_use_bands(layout):
-        return ordering.in_order(operands, 2, order, functools.partial(_unpool_bands, layout, planes))
     shape, many = (*planes, *layout.input), _planes_per_thread(planes, layout.reach(width), _UNPOOL_LOADS)
     template = {
         "G": layout.c_type(width),
@@ -141,31 +149,6 @@ def _unpool(operands: Operands, layout: Layout, divisor: float) -> Work:
     constants, size = (layout, 1 / divisor, math.prod(planes) // many), math.prod(shape) // (many * width)
     plan = functools.partial(_launching, _UNPOOL, constants, [shape], size, template)
     return ordering.in_order(operands, 1 + is_max, order, plan)
-
-
-def _should_use_bands(layout: Layout) -> bool:
-    """Return whether a band is worth a block, and is so tall that few windows lie in two."""
-    is_tall = _BAND // math.prod(layout.input[1:]) >= min(layout.input[0], 4 * layout.kernel[0])
-    is_large = math.prod(layout.input) >= _BAND // 4 and math.prod(layout.output[1:]) >= WARP // 2
-    return is_tall and is_large and layout.reach(1) <= _MAX_COLOURS
-
-
-def _unpool_bands(layout: Layout, planes: Shape, operands: Operands) -> Work:
-    """Plan pool.cu's `unpool_band`, on the operands of `_unpool`."""
-    outer, width, lines = layout.axes[0], math.prod(layout.input[1:]), math.prod(layout.output[1:])
-    bands = -(-outer.input // (_BAND // width))
-    rows, reach = -(-outer.input // bands), outer.reach(1)
-    turns = max(_TURNS // reach, 1) * reach
-    block = min(threads_for(-(-outer.reach(rows) // turns) * lines), _MAX_BAND_BLOCK)
-    dividers = (Struct(DIVIDER, *divider(each)) for each in (bands, lines))
-    return _UNPOOL_BAND.plan(
-        operands[:3],
-        (*operands[:3], layout, rows, *dividers),
-        shape=(*planes, *layout.input),
-        size=math.prod(planes) * bands * block,
-        block=block,
-        template={"G": layout.c_type(), "Turns": turns, "Width": pack_width(operands[0].itemsize, width)},
-    )
 
 
 def _is_channels_last(x: Array, layout: Layout) -> bool:
@@ -221,5 +204,4 @@ def _planes_per_thread(planes: Shape, loads: int, max_loads: int) -> int:
 _SOURCE = Path(__file__).with_suffix(".cu")
 _POOL = Kernel(_SOURCE, "pool", twin=pool_twins.pool)
 _UNPOOL = Kernel(_SOURCE, "unpool", twin=pool_twins.unpool)
-_UNPOOL_BAND = Kernel(_SOURCE, "unpool_band").function
 _WINNER_PLACES = Kernel(_SOURCE, "winner_places", twin=pool_twins.winner_places)

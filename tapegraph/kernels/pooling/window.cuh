@@ -30,7 +30,7 @@ template <typename Index> struct Line {
 // time, which unrolls its loops, and most tests of what a window reads are settled then too.
 template <int Steps, int Stride, int Padding, int Dilation, bool Overhangs, int Reach> struct Sliding {
     static constexpr int STEPS = Steps, DILATION = Dilation, REACH = Reach;
-    static constexpr bool OVERHANGS = Overhangs;
+    static constexpr bool OVERHANGS = Overhangs, IS_FIXED_WIDTH = true;
     template <int N> static constexpr bool HAS_FIXED_DISTANCES = N % Stride == 0;
 
     template <typename Index> __device__ static Index start(Line<Index>, Index o) {
@@ -46,10 +46,11 @@ template <int Steps, int Stride, int Padding, int Dilation, bool Overhangs, int 
     }
 };
 
-// Its line holds each window's start, then each window's stop, then last(i) for each i.
+// Its line holds each window's start, then each window's stop unless it IsFixedWidth, then last(i) for each
+// i.
 template <int Steps, bool IsFixedWidth, int Reach> struct Tabled {
     static constexpr int STEPS = Steps, DILATION = 1, REACH = Reach;
-    static constexpr bool OVERHANGS = false;
+    static constexpr bool OVERHANGS = false, IS_FIXED_WIDTH = IsFixedWidth;
     template <int N> static constexpr bool HAS_FIXED_DISTANCES = false;
 
     template <typename Index> __device__ static Index start(Line<Index> line, Index o) {
@@ -59,7 +60,7 @@ template <int Steps, bool IsFixedWidth, int Reach> struct Tabled {
         return IsFixedWidth ? Steps : o < 0 ? 0 : *line.entry(line.windows + o) - *line.entry(o);
     }
     template <typename Index> __device__ static Index last(Line<Index> line, Index i) {
-        return *line.entry(2 * line.windows + i);
+        return *line.entry((IsFixedWidth ? 1 : 2) * line.windows + i);
     }
     template <int N, typename Index> __device__ static int distance(Line<Index> line, Index i, int back) {
         const Index o = last(line, i + N - 1);
@@ -180,8 +181,6 @@ template <int Axes, typename Z, typename Y, typename X> struct Geometry {
             return row_offset(kz, row - kz * Y::STEPS) + int(tap % X::STEPS) * X::DILATION;
         }
 
-        __device__ void move_along_outer_axis(Index o) { this->at[OUTER] = o, locate<Outer>(OUTER); }
-
         // Windows that lie side by side on the other axes share no element if this is the same.
         __device__ int inner_colour() const {
             const unsigned y = Axes == 3 ? this->at[1] : 0, x = this->at[2];
@@ -212,22 +211,6 @@ template <int Axes, typename Z, typename Y, typename X> struct Geometry {
         __device__ A read(const T* x, Index plane, A fill, int kz, int ky, int kx) const {
             const T* row = step_by(x, plane, row_offset(kz, ky));
             return holds<Z>(0, kz) & holds<Y>(1, ky) & holds<X>(2, kx) ? A(row[kx * X::DILATION]) : fill;
-        }
-    };
-
-    // `rows` places along a plane's outermost axis: their elements, as offsets in the plane, and the windows
-    // along that axis that may read them.
-    template <typename Index> struct Band : Point<Index> {
-        Index first_element, elements, first_window, last_window;
-
-        __device__ Band(Index plane, Index first, Index rows, const Sizes& sizes, const int* tables)
-            : Point<Index>(0, plane, sizes.input, sizes, tables) {
-            const Index stop = min(first + rows, this->inputs[OUTER]);
-            const Index width = (Axes == 3 ? this->inputs[1] : 1) * this->inputs[2];
-            const Line<Index> line = this->along(OUTER);
-            first_element = first * width, elements = (stop - first) * width;
-            first_window = max(Outer::last(line, first) - (Outer::REACH - 1), Index(0));
-            last_window = min(Outer::last(line, stop - 1), this->outputs[OUTER] - 1);
         }
     };
 

@@ -98,20 +98,26 @@ class Sliding:
 class Tabled:
     """An axis whose windows a table lists. They have at most `steps` elements, and no padding.
 
-    Their starts are whole parts of numbers at least `spacing` apart. Each ends at most `overlap` past
-    the next one's start, or has exactly `steps` elements if that is None.
+    Their starts are whole parts of numbers at least `spacing` apart, and at most `stride`. Each ends at most
+    `overlap` past the next one's start, or has exactly `steps` elements if that is None.
     """
 
     input: int
     output: int
     steps: int
     spacing: float
+    stride: float
     overlap: int | None
     dilation = 1
 
     def __post_init__(self) -> None:
         if max(self.input, self.output) > _MAX_TABLED_LENGTH:
             raise ValueError(f"expected axes of at most 2**30 elements, got {max(self.input, self.output)}")
+
+    @property
+    def bounds(self) -> int:
+        """How many starts and stops the table lists. Windows of one width need no stops."""
+        return self.output * (1 if self.overlap is None else 2)
 
     def reach(self, width: int) -> int:
         """Return the most windows that overlap `width` neighbouring elements."""
@@ -124,17 +130,22 @@ class Tabled:
 
 
 class Layout(Struct):
-    """The windows' shape along each axis, which a kernel receives as `Sizes`. Calls share one."""
+    """The windows' shape along each axis, which a kernel receives as `Sizes`. Calls share one.
 
-    def __init__(self, axes: Sequence[Sliding | Tabled], is_table_shared: bool = True) -> None:
-        self.axes = tuple(axes)
+    If it `has_lasts`, its table also lists the last window over each element, for an adjoint that gathers.
+    """
+
+    def __init__(
+        self, axes: Sequence[Sliding | Tabled], is_table_shared: bool = True, has_lasts: bool = True
+    ) -> None:
+        self.axes, self.has_lasts = tuple(axes), has_lasts
         self.input: Shape = tuple(axis.input for axis in axes)
         self.output: Shape = tuple(axis.output for axis in axes)
         self.kernel: Shape = tuple(axis.steps for axis in axes)
         self.taps = math.prod(self.kernel)
         if self.taps > _MAX_TAPS:
             raise ValueError(f"expected windows of at most 2**30 elements, got {self.kernel}")
-        widths = [2 * axis.output + axis.input if isinstance(axis, Tabled) else 0 for axis in axes]
+        widths = [a.bounds + has_lasts * a.input if isinstance(a, Tabled) else 0 for a in axes]
         *self.table_at, self.table_width = itertools.accumulate([0, *widths])
         lead = 3 - len(axes)
         dividers = [list(map(divider, (1,) * lead + lengths)) for lengths in (self.input, self.output)]
@@ -172,17 +183,21 @@ class Layout(Struct):
     def columns(self, table: Array, index: int) -> tuple[Array, Array, Array]:
         """Return a tabled axis's starts and stops, and for each element the last window to start by then."""
         at, axis = self.table_at[index], self.axes[index]
-        stops, lasts = at + axis.output, at + 2 * axis.output
-        return table[:, at:stops], table[:, stops:lasts], table[:, lasts : lasts + axis.input]
+        assert isinstance(axis, Tabled)
+        starts, end = table[:, at : at + axis.output], at + axis.bounds
+        stops = starts + axis.steps if axis.overlap is None else table[:, at + axis.output : end]
+        return starts, stops, table[:, end : end + axis.input] if self.has_lasts else None
 
-    def tabulate(self, bounds: dict[int, tuple[Array, Array]]) -> Array:
-        """Build the table from each tabled axis's starts and stops, which are (planes, windows)."""
+    def tabulate(self, bounds: dict[int, tuple[Array, ...]]) -> Array:
+        """Build the table from each tabled axis's starts, and any stops, which are (planes, windows)."""
         parts = []
-        for index, (starts, stops) in bounds.items():
+        for index, (starts, *stops) in bounds.items():
             xp, length = devices.xp_of(starts), self.axes[index].input
-            flat = (starts + length * xp.arange(len(starts))[:, None]).ravel()
-            begun = xp.searchsorted(flat, xp.arange(len(starts) * length), side="right").reshape(-1, length)
-            parts += [starts, stops, (begun - 1) % starts.shape[1]]
+            parts += [starts, *stops]
+            if self.has_lasts:
+                flat = (starts + length * xp.arange(len(starts))[:, None]).ravel()
+                begun = xp.searchsorted(flat, xp.arange(len(starts) * length), side="right")
+                parts.append((begun.reshape(-1, length) - 1) % starts.shape[1])
         return xp.concatenate(parts, axis=1).astype(np.int32)
 
 
@@ -262,7 +277,7 @@ def adaptive(size: Shape, output: Shape, device: str) -> Windows:
     Window i of m, along an axis of length n, is floor(i n / m) up to ceil((i + 1) n / m).
     """
     axes: list[Sliding | Tabled] = []
-    bounds = {}
+    bounds: dict[int, tuple[Array, ...]] = {}
     for index, (n, m) in enumerate(zip(size, output, strict=True)):
         starts, stops = np.arange(m) * n // m, -(np.arange(1, m + 1) * n // -m)
         widest = int((stops - starts).max())
@@ -271,7 +286,7 @@ def adaptive(size: Shape, output: Shape, device: str) -> Windows:
         if n % m == 0 and widest == steps:
             axes.append(Sliding(n, m, widest, widest))
         else:
-            axes.append(Tabled(n, m, steps, n / m, overlap=int(n % m > 0)))
+            axes.append(Tabled(n, m, steps, n / m, n / m, overlap=int(n % m > 0)))
             bounds[index] = starts[None], stops[None]
     layout = Layout(axes)
     return Windows(layout, devices.to_device(layout.tabulate(bounds), device) if bounds else None)

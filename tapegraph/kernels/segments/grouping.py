@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tapegraph.backend import launcher
+from tapegraph.backend import devices, launcher
 from tapegraph.backend.binding import Struct
 from tapegraph.backend.common import DIVIDER, WARP, divider
 from tapegraph.backend.devices import Array, Shape, xp_of
@@ -26,14 +26,18 @@ _MIN_TILE = 4 * _STRETCH
 class Partition:
     """Rows of pixels, each in one of `count` segments. `ids` is (rows, pixels), with -1 for none.
 
-    `channels_last` says how the arrays that are pooled over it lie; see segments.py.
+    `channels_last` says how the arrays that are pooled over it lie; see segments.py. `width` is the length
+    of the images' lines, and matters only for speed.
     """
 
-    channels_last = False  # for pickles that lack it
+    channels_last, width = False, 1  # for pickles that lack them
 
-    def __init__(self, ids: Array, count: int, channels_last: bool = False) -> None:
-        self.ids, self.count, self.channels_last = ids, count, channels_last
+    def __init__(self, ids: Array, count: int, channels_last: bool = False, width: int = 1) -> None:
+        self.ids, self.count, self.channels_last, self.width = ids, count, channels_last, width
         self.rows, self.pixels = ids.shape
+
+    def to(self, device: str) -> "Partition":
+        return Partition(devices.to_device(self.ids, device), self.count, self.channels_last, self.width)
 
     @functools.cached_property
     def order(self) -> Array:

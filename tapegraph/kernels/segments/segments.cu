@@ -10,6 +10,7 @@ constexpr int SUM = 0, MEAN = 1, MAX = 2, MIN = 3, MOMENTS = 4;
 // segment leaves a partial state in each piece that its head or a tail ends in.
 struct Extent {
     Divider items, groups;  // an item is a head or a piece, and a group is Channels channels
+    Divider chunks;         // of `items` each. All groups take one in turn, while its ids are in the cache.
     Divider taps;           // in a weighted sum, how many of the partition's pixels read each one of x
     long long rows, channels;
     int pixels, count, pieces, piece_bits, x_pixels;
@@ -66,6 +67,7 @@ template <typename T, int How, int Channels, bool IsLast, typename Index> struct
         if constexpr (!IsLast) item = extent.items.take_from(team);
         first_channel = extent.groups.take_from(team) * Channels;
         if constexpr (IsLast) item = extent.items.take_from(team);
+        item += extent.chunks.take_from(team) * extent.items.length;
         row = team;
         const Index left = channels - first_channel;
         last_channel = (left < Channels ? left : Channels) - 1;
@@ -229,6 +231,7 @@ __global__ void spread(const Y* __restrict__ y, const Id* __restrict__ ids,
     using A = tg::Acc<T>;
     for (Index thread : tg::each(size)) {
         const Job<T, SUM, Channels, IsLast, Index> job(thread, extent);
+        if (job.item * Width >= extent.pixels) continue;
         const Pack<Id, Width> id = load<Width>(ids + job.row * extent.pixels + job.item * Width);
         A shares[Width];
         if constexpr (How == MEAN) {

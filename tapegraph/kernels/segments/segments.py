@@ -18,17 +18,25 @@ from tapegraph.backend.dtypes import DType
 from tapegraph.backend.launcher import Kernel
 from tapegraph.kernels import ordering
 from tapegraph.kernels.indexing import places
-from tapegraph.kernels.segments import row_twins, segment_twins
+from tapegraph.kernels.segments import row_twins, segment_twins, sweeping
 from tapegraph.kernels.segments.grouping import Partition
 
 _HOW = {"sum": 0, "mean": 1, "max": 2, "min": 3, "moments": 4}
 _PIECE_BITS = 10
 _SHORT_PIECE_BITS = 8  # for sums in which a lane on its own often meets a long segment
 _EXTENT = np.dtype(
-    [("items", DIVIDER), ("groups", DIVIDER), ("taps", DIVIDER), ("rows", "i8"), ("channels", "i8")]
+    [
+        ("items", DIVIDER),
+        ("groups", DIVIDER),
+        ("chunks", DIVIDER),
+        ("taps", DIVIDER),
+        ("rows", "i8"),
+        ("channels", "i8"),
+    ]
     + [(name, "i4") for name in ("pixels", "count", "pieces", "piece_bits", "x_pixels")],
     align=True,
 )
+_CHUNK = 2**16  # packs
 _CHANNELS = 4  # that a thread takes
 # From this mean size of a segment on: the lanes that share one, and the pixels that each has in flight.
 _TEAMS = [(128, WARP, 4), (16, 8, 2), (0, 1, 2)]
@@ -51,6 +59,8 @@ def weighted_total(x: Array, weights: Array, partition: Partition) -> Array:
 
 def extreme(x: Array, partition: Partition, how: str) -> tuple[Array, Array]:
     """Return each segment's "max" or "min", and the pixel that has it, or -1."""
+    if sweeping.should_sweep(x, partition):
+        return sweeping.extreme(x, partition, how)
     return _pool(x, partition, how, x.dtype, narrowest_signed(partition.pixels))
 
 
@@ -119,10 +129,13 @@ def _spread(
     if not launcher.launches(y):
         return (row_twins if is_last else segment_twins).spread(y, partition, how, dtype, extra, means, x)
     group, width = _group(y, partition), 1 if is_last else pack_width(dtype.itemsize, pixels)
+    packs = pixels // width
+    chunks = 1 if is_last else -(-packs // _CHUNK)
+    items = packs if chunks == 1 else threads_for(packs, chunks)
     return _SPREAD(
         y, partition.ids, partition.starts if how == "mean" else None, extra, means, x,
-        _extent(pixels // width, group, rows, channels, pixels, count),
-        shape=shape, size=rows * -(-channels // group) * (pixels // width),
+        _extent(items, group, rows, channels, pixels, count, chunks=chunks),
+        shape=shape, size=rows * -(-channels // group) * chunks * items,
         T=dtype, Extra=dtype if extra is None else extra.dtype, How=_HOW[how], Channels=group,
         IsLast=is_last, Width=width,
     )  # fmt: skip
@@ -147,8 +160,9 @@ def _extent(
     pieces: int = 0,
     piece_bits: int = 0,
     taps: int = 1,
+    chunks: int = 1,
 ) -> Struct:
-    dividers = map(divider, (items, -(-channels // group), taps))
+    dividers = map(divider, (items, -(-channels // group), chunks, taps))
     return Struct(_EXTENT, *dividers, rows, channels, pixels, count, pieces, piece_bits, pixels // taps)
 
 

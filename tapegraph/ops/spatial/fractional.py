@@ -46,12 +46,12 @@ def _fractional_max_pool(
     x = form.planes(x)
     check_settings(kernel_size, output_size, output_ratio, alpha, mode, u)
     size, planes = x.shape[-form.ndim :], x.shape[: -form.ndim]
-    axes = _axes(size, kernel_size, output_size, output_ratio, alpha)
-    with devices.use(x.device):
+    axes, device = _axes(size, kernel_size, output_size, output_ratio, alpha), x._device
+    with devices.use(device):
         if mode == "random":
-            windows = fractional.shuffled(axes, math.prod(planes), x.device)
+            windows = fractional.shuffled(axes, math.prod(planes), x.dtype, device)
         else:
-            windows = fractional.pseudorandom(axes, _offsets(u, planes, form.ndim, x.device))
+            windows = fractional.pseudorandom(axes, _offsets(u, planes, form.ndim, device), x.dtype, device)
     return maxima(form, x, windows, return_indices)
 
 
@@ -120,7 +120,7 @@ def _numbers(name: str, value: Any, ndim: int) -> list[float]:
 
 
 def _offsets(u: Operand | None, planes: Shape, ndim: int, device: str) -> Array:
-    """(planes, axes) in float64, with one row if all planes share it."""
+    """Return u as (planes, axes), with one row if all planes share it."""
     if u is None:
         return random.uniform((math.prod(planes), ndim), dtypes.float64, device)
     given = as_tensor(u, device).data if isinstance(u, Tensor) or devices.is_gpu_array(u) else np.asarray(u)
@@ -130,7 +130,8 @@ def _offsets(u: Operand | None, planes: Shape, ndim: int, device: str) -> Array:
         raise ValueError(
             f"expected u to be a number, or of shape {(ndim,)} or {(*planes, ndim)}, got {given.shape}"
         )
-    given = given.astype(np.float64, copy=False)
+    if given.dtype != dtypes.float32:
+        given = given.astype(np.float64, copy=False)
     # Values that are already on a GPU are only clamped, so that the host need not wait.
     if devices.device_of(given) == CPU and (bad := given[~((given > 0) & (given < 1))]).size:
         raise ValueError(f"expected u between 0 and 1, both excluded, got {bad[0]}")

@@ -62,8 +62,7 @@ class Segments:
         if device not in self._partitions:
             if not self._follows:
                 raise devices.mixing_error(device, devices.device_of(self._partition.ids))
-            ids = devices.to_device(self._partition.ids, device)
-            self._partitions[device] = Partition(ids, self.num_segments, self._partition.channels_last)
+            self._partitions[device] = self._partition.to(device)
         return self._partitions[device]
 
 
@@ -103,7 +102,7 @@ def partition_of(labels: Tensor, count: int | None, ignore_index: int) -> Partit
     array = labels.data.view(np.uint8) if labels.dtype == dtypes.bool_ else labels.data
     count = checked_count(_inferred_count(array, ignore_index) if count is None else count)
     ids = bounds.check_labels(array, count, ignore_index, bounds.SEGMENT, narrowest_signed(count))
-    return Partition(ids.reshape(images, pixels), count, are_rows)
+    return Partition(ids.reshape(images, pixels), count, are_rows, labels.shape[-1] if labels.ndim > 2 else 1)
 
 
 def _inferred_count(labels: Array, ignore_index: int) -> int:

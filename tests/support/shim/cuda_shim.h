@@ -105,6 +105,12 @@ template <typename T> T __shfl_sync(unsigned, T value, int lane) { return shim::
 template <typename T> T __shfl_xor_sync(unsigned, T value, int mask) {
     return shim::value_of_lane(value, threadIdx.x ^ mask);
 }
+inline unsigned __ballot_sync(unsigned, bool vote) {
+    const unsigned long long* votes = shim_exchange(vote);
+    unsigned ayes = 0;
+    for (unsigned lane = 0; lane < shim::WARP; ++lane) ayes |= unsigned(votes[lane]) << lane;
+    return ayes;
+}
 inline unsigned __match_any_sync(unsigned, int value) {
     const unsigned long long* values = shim_exchange(unsigned(value));
     unsigned peers = 0;
