@@ -28,6 +28,12 @@ struct Divider {
     }
 };
 
+// base + a + b. Summing the offsets unsigned stops the compiler from widening each to 64 bits first.
+template <typename T, typename Index> __device__ const T* step_by(const T* base, Index a, Index b) {
+    if constexpr (sizeof(Index) == 4) return base + int(unsigned(a) + unsigned(b));
+    else return base + (a + b);
+}
+
 // N neighbouring elements that move in one instruction. Their address must be a multiple of their size.
 template <typename T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
     T at[N];

@@ -1,4 +1,5 @@
 #include "../../backend/common.cuh"
+#include "../../backend/streaming.cuh"
 #include "interior.cuh"
 
 // The parts of a mixed-scale dense stack that must run one channel after another; msd.py describes the
@@ -11,8 +12,6 @@ constexpr int APART = 32;  // counters, so that each has a cache line of its own
 // How many blocks must fit on a multiprocessor. These kernels wait on memory, so more is better until
 // registers spill.
 template <typename T, int Axes> constexpr int BLOCKS = sizeof(T) > 4 ? 4 : Axes == 2 ? 8 : 6;
-template <typename T, int Axes>
-constexpr int GROW_BLOCKS = sizeof(T) == 4 && Axes == 2 && RESIDENT_THREADS > 1024 ? 10 : BLOCKS<T, Axes>;
 
 // A channel reads the first `reads` of the stack. Its taps lie `shifts` apart, innermost axis first,
 // which is never so far that one is mirrored twice.
@@ -24,10 +23,10 @@ struct Channel {
 // filters start at element `matrix`. The pixels are cut into `tiles`, and a `zone` is so many tiles that no
 // tap reaches beyond the next zone.
 struct Run {
-    Divider lengths[3];
+    Divider lengths[3], tiles, zone;
     Interior interior;
     long long pixels, pitch, matrix;
-    int tiles, zone, number, inputs, first, count, far, padding;
+    int number, inputs, first, count, far, padding;
     Channel channels[LONGEST_RUN];
 };
 
@@ -35,21 +34,23 @@ struct Run {
 // its own zone and the two beside it, whose finished jobs are counted. CUDA may start blocks in any order, so
 // each draws its job from a counter. Then the earlier jobs, which alone it waits for, have all started.
 struct Job {
-    int step, tile;
+    int step, tile, zone;
 
     __device__ Job(const Run& run, unsigned* counters)
         : run(run), tickets(counters + run.number * (1 + MAX_ZONES) * APART) {
         __shared__ unsigned ticket;  // `report` keeps the threads together until all have read it
         if (threadIdx.x == 0) ticket = atomicAdd(tickets, 1u);
         __syncthreads();
-        step = ticket / run.tiles, tile = ticket % run.tiles;
+        step = ticket;
+        zone = tile = run.tiles.take_from(step);
+        run.zone.take_from(zone);
     }
 
-    // Waits until the earlier steps are done. A job must do so before it reports.
+    // Waits until the earlier steps are done, and the block's fetches. A job must do so before it reports.
     __device__ void await() const {
         if (threadIdx.x < 3 && step > 0) {
-            const int zone = tile / run.zone + int(threadIdx.x) - 1;
-            const int jobs = zone < 0 ? 0 : step * min(run.zone, run.tiles - zone * run.zone);
+            const int zone = this->zone + int(threadIdx.x) - 1, size = run.zone.length;
+            const int jobs = zone < 0 ? 0 : step * min(size, int(run.tiles.length) - zone * size);
 #if __CUDA_ARCH__ >= 700
             for (int seen = 0; seen < jobs;)
                 asm volatile("ld.acquire.gpu.u32 %0, [%1];" : "=r"(seen) : "l"(done(zone)) : "memory");
@@ -58,6 +59,7 @@ struct Job {
             __threadfence();
 #endif
         }
+        await_batches<0>();
         __syncthreads();
     }
 
@@ -65,10 +67,10 @@ struct Job {
         __syncthreads();
         if (threadIdx.x == 0) {
 #if __CUDA_ARCH__ >= 700
-            asm volatile("red.release.gpu.add.u32 [%0], 1;" ::"l"(done(tile / run.zone)) : "memory");
+            asm volatile("red.release.gpu.add.u32 [%0], 1;" ::"l"(done(zone)) : "memory");
 #else
             __threadfence();
-            atomicAdd(done(tile / run.zone), 1u);
+            atomicAdd(done(zone), 1u);
 #endif
         }
     }
@@ -99,24 +101,24 @@ template <int Axes, int Padding, typename Index> struct Pixel {
 
     // Finds the pixel that this one reads with a tap, and says whether there is one.
     __device__ bool source(int tap, Index& offset) const {
-        const bool exists = find(offset, [&](int axis) {
-            const int i = at[axis] + side_of(tap, axis) * shifts[axis];
-            if (side_of(tap, axis) == 0 || is_inside(i, axis)) return i;
-            return Padding == ZEROS ? NONE : mirror(i, i < 0, axis);
+        return find(offset, [&](int axis) -> Move {
+            const int shift = side_of(tap, axis) * shifts[axis], i = at[axis] + shift;
+            if (side_of(tap, axis) == 0) return {true, 0};
+            if (Padding == ZEROS) return {is_inside(i, axis), shift};
+            return {true, is_inside(i, axis) ? shift : mirror(i, i < 0, axis) - at[axis]};
         });
-        return exists || Padding != ZEROS;
     }
 
     // The inverse. Along each axis at most two pixels read this one: one straight, and one in the mirror,
     // which bit `axis` of `mirrors` picks.
     __device__ bool reader(int tap, int mirrors, Index& offset) const {
-        return find(offset, [&](int axis) {
+        return find(offset, [&](int axis) -> Move {
             const int shift = side_of(tap, axis) * shifts[axis];
             const bool is_mirrored = mirrors >> axis & 1;
-            if (side_of(tap, axis) == 0) return is_mirrored ? NONE : at[axis];
-            const int seen = is_mirrored ? mirror(at[axis], shift < 0, axis) : at[axis];
-            return is_inside(seen - shift, axis) && !(is_mirrored && is_inside(seen, axis)) ? seen - shift
-                                                                                            : NONE;
+            if (side_of(tap, axis) == 0) return {!is_mirrored, 0};
+            if (!is_mirrored) return {is_inside(at[axis] - shift, axis), -shift};
+            const int seen = mirror(at[axis], shift < 0, axis);
+            return {bool(is_inside(seen - shift, axis) & !is_inside(seen, axis)), seen - shift - at[axis]};
         });
     }
 
@@ -137,32 +139,54 @@ template <int Axes, int Padding, typename Index> struct Pixel {
         return at_start ? -REPEATS_EDGE - i : 2 * (lengths[axis] - 1) + REPEATS_EDGE - i;
     }
 
-    template <typename Position> __device__ bool find(Index& offset, Position position) const {
+    // A step along one axis. Where it is the same for all pixels, the compiler works it out once.
+    struct Move {
+        bool exists;
+        int length;
+    };
+
+    template <typename MoveAlong> __device__ bool find(Index& offset, MoveAlong move_along) const {
         bool exists = true;
+        Index stride = 1;
         offset = 0;
 #pragma unroll
-        for (int axis = Axes - 1; axis >= 0; --axis) {
-            const int other = position(axis);
-            exists &= other != NONE;
-            offset = offset * lengths[axis] + (other - at[axis]);
+        for (int axis = 0; axis < Axes; stride *= lengths[axis++]) {
+            const Move move = move_along(axis);
+            exists &= move.exists, offset += move.length * stride;
         }
         return exists;
+    }
+};
+
+// The filters with which one member of a run reads its near channels, in shared memory. A run has
+// fewer than LONGEST_RUN near channels before its own.
+template <typename T, int Taps> struct alignas(16) Weights {
+    T at[2 * LONGEST_RUN][(Taps + 3) / 4 * 4];
+
+    __device__ void request(const T* filters, const Run& run, int member) {
+        const T* const first = filters + run.matrix + (run.far * run.count + member) * (long long)Taps;
+#pragma unroll 1
+        for (unsigned i = threadIdx.x; i < (run.channels[member].reads - run.far) * Taps; i += THREADS)
+            fetch<1>(at[i / Taps] + i % Taps, first + i / Taps * run.count * Taps + i % Taps);
+        end_batch();
     }
 };
 
 // Makes the channels of a run, one a step. A thread owns Many pixels. It gathers each tap from that tap's
 // plane of `mixed`, which holds what the far channels give, and from the near channels themselves.
 template <typename T, int Axes, int Padding, int Many, typename Index>
-__global__ void __launch_bounds__(THREADS, GROW_BLOCKS<T, Axes>)
+__global__ void __launch_bounds__(THREADS, BLOCKS<T, Axes>)
     grow(const T* __restrict__ filters, const T* __restrict__ biases, const T* __restrict__ mixed, Run run,
          T* stack, unsigned* counters) {
     constexpr int TAPS = power_of_3(Axes);
     const Index pitch = run.pitch, pixels = run.pixels;
-    for (unsigned turn = blockIdx.x; turn < run.count * run.tiles; turn += gridDim.x) {
+    __shared__ Weights<T, TAPS> weights;
+    for (unsigned turn = blockIdx.x; turn < run.count * unsigned(run.tiles.length); turn += gridDim.x) {
         const Job job(run, counters);
         const int step = job.step, index = run.first + step;
         const Index first = Index(job.tile) * (Many * THREADS) + threadIdx.x;
         const Channel channel = run.channels[step];
+        weights.request(filters, run, step);
         Index sources[Many][TAPS];
         T sums[Many] = {};
 #pragma unroll
@@ -175,26 +199,32 @@ __global__ void __launch_bounds__(THREADS, GROW_BLOCKS<T, Axes>)
                 sources[m][tap] = pixel.source(tap, offset) ? i + offset : NONE;
             }
         }
-        const auto gather = [&](const T* plane, Index tap_step, auto weight) {
-            T values[Many * TAPS];  // all are asked for before any is used
+        // All values are asked for before any is used. The barriers keep the compiler from mixing the two.
+        T values[Many * TAPS] = {};
+        const auto gather = [&](const T* planes, Index start, Index tap_step) {
 #pragma unroll
             for (int i = 0; i < Many * TAPS; ++i) {
                 const Index source = sources[i / TAPS][i % TAPS];
-                values[i] = Padding != ZEROS || source != NONE ? plane[i % TAPS * tap_step + source] : 0;
+                const T* const from = step_by(planes, start + i % TAPS * tap_step, source);
+                values[i] = Padding != ZEROS || source != NONE ? *from : 0;
             }
-#pragma unroll
-            for (int i = 0; i < Many * TAPS; ++i) sums[i / TAPS] += weight(i % TAPS) * values[i];
         };
-        if (run.far) gather(mixed + step * TAPS * pitch, pitch, [](int) { return T(1); });
+        if (run.far) gather(mixed, step * TAPS * pitch, pitch);
+        const T bias = biases[index - run.inputs];
         job.await();
+#pragma unroll
+        for (int i = 0; i < Many * TAPS; ++i) sums[i / TAPS] += values[i];
 #pragma unroll 1
         for (int c = run.far; c < channel.reads; ++c) {
-            const T* weights = filters + Index(run.matrix) + (Index(c) * run.count + step) * TAPS;
-            gather(stack + c * pitch, 0, [&](int tap) { return weights[tap]; });
+            gather(stack, c * pitch, 0);
+            __syncwarp();
+#pragma unroll
+            for (int i = 0; i < Many * TAPS; ++i)
+                sums[i / TAPS] += weights.at[c - run.far][i % TAPS] * values[i];
         }
 #pragma unroll
         for (int m = 0; m < Many; ++m) {
-            const T sum = sums[m] + biases[index - run.inputs];
+            const T sum = sums[m] + bias;
             if (first + m * THREADS < pixels) stack[index * pitch + first + m * THREADS] = sum < 0 ? 0 : sum;
         }
         job.report();
@@ -212,7 +242,8 @@ __global__ void __launch_bounds__(THREADS, BLOCKS<T, Axes>)
            T* __restrict__ unmixed, unsigned* counters) {
     constexpr int TAPS = power_of_3(Axes);
     const Index pitch = run.pitch, pixels = run.pixels;
-    for (unsigned turn = blockIdx.x; turn < (run.count + 1) * run.tiles; turn += gridDim.x) {
+    __shared__ Weights<T, TAPS> weights;
+    for (unsigned turn = blockIdx.x; turn < (run.count + 1) * unsigned(run.tiles.length); turn += gridDim.x) {
         const Job job(run, counters);
         const int step = job.step, member = run.count - step, index = run.first + member;
         const Index first = Index(job.tile) * (Many * THREADS) + threadIdx.x;
@@ -223,6 +254,7 @@ __global__ void __launch_bounds__(THREADS, BLOCKS<T, Axes>)
         };
         T before[Many];
         for_pixels([&](int m, Index i) { before[m] = member > 0 ? stack[(index - 1) * pitch + i] : 1; });
+        if (step > 0) weights.request(filters, run, member);
         job.await();
         if (step > 0) {
             const Channel channel = run.channels[member];
@@ -233,8 +265,9 @@ __global__ void __launch_bounds__(THREADS, BLOCKS<T, Axes>)
 #pragma unroll
                 for (int tap = 0; tap < TAPS; ++tap) {
                     Index offset;
-                    const T value =
-                        pixel.reader(tap, mirrors, offset) ? gradients[index * pitch + i + offset] : 0;
+                    const bool exists = pixel.reader(tap, mirrors, offset);
+                    const T* const from = step_by(gradients, index * pitch + i, offset);
+                    const T value = exists ? *from : 0;
                     sums[m][tap] = mirrors ? sums[m][tap] + value : value;
                 }
             };
@@ -251,11 +284,10 @@ __global__ void __launch_bounds__(THREADS, BLOCKS<T, Axes>)
             });
 #pragma unroll 1
             for (int c = run.far; c < channel.reads; ++c) {
-                const T* weights = filters + Index(run.matrix) + (Index(c) * run.count + member) * TAPS;
                 T totals[Many] = {};
 #pragma unroll
                 for (int i = 0; i < TAPS * Many; ++i)
-                    totals[i % Many] += weights[i / Many] * sums[i % Many][i / Many];
+                    totals[i % Many] += weights.at[c - run.far][i / Many] * sums[i % Many][i / Many];
                 // No other thread adds here meanwhile. An atomic only spares the wait for the old value.
                 for_pixels([&](int m, Index i) { atomicAdd(gradients + c * pitch + i, totals[m]); });
             }

@@ -31,9 +31,11 @@ _RUN_LENGTH, _PIXELS_PER_THREAD = {2: _MAX_RUN, 3: 4}, {2: 2, 3: 1}
 _RUN = np.dtype(
     [
         ("lengths", DIVIDER, 3),
+        ("tiles", DIVIDER),
+        ("zone", DIVIDER),
         ("interior", planes.INTERIOR),
         *((name, "i8") for name in ("pixels", "pitch", "matrix")),
-        *((name, "i4") for name in ("tiles", "zone", "number", "inputs", "first", "count", "far", "padding")),
+        *((name, "i4") for name in ("number", "inputs", "first", "count", "far", "padding")),
         ("channels", "i4", (_MAX_RUN, 4)),
     ]
 )
@@ -228,10 +230,12 @@ def _plan_run(
     zone = max(-(-reach // (_THREADS * many)), -(-tiles // _MAX_ZONES), 1)
     members = [(net.reads(c), *each) for c, each in zip(run.channels, shifts, strict=True)]
     members += members[-1:] * (_MAX_RUN - len(members))
-    sizes = pixels, operands[3].shape[1], run.matrix.at, tiles, zone, number, net.inputs
+    sizes = pixels, operands[3].shape[1], run.matrix.at, number, net.inputs
     described = Struct(
         _RUN,
         [divider(n) for n in lengths],
+        divider(tiles),
+        divider(zone),
         aliases.interior(),
         *sizes,
         run.channels.start,

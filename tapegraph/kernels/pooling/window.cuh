@@ -9,12 +9,6 @@ struct Sizes {
     long long table_stride;       // between the planes' rows; 0 if they share one
 };
 
-// base + a + b. Summing the offsets unsigned stops the compiler from widening each to 64 bits first.
-template <typename T, typename Index> __device__ const T* step_by(const T* base, Index a, Index b) {
-    if constexpr (sizeof(Index) == 4) return base + int(unsigned(a) + unsigned(b));
-    else return base + (a + b);
-}
-
 // One axis's part of one plane's row of the table.
 template <typename Index> struct Line {
     const int* __restrict__ table;
