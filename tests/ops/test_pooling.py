@@ -244,6 +244,26 @@ def test_no_images_or_no_channels(name, shape, backend):
     assert (y.shape[:2], gx.shape) == (shape[:2], shape)
 
 
+def test_one_window_as_tall_as_a_long_plane(backend):
+    x = tied((1, 2, 6000)).astype("float32")
+    y, gx = value_and_gradients(lambda x: tg.fractional_max_pool2d(x, (2, 1), (1, 6000)), x)
+    assert_equal(y, x.max(1, keepdims=True))
+    assert_equal(gx, np.float32(x.argmax(1, keepdims=True) == np.arange(2)[:, None]))
+
+
+@pytest.mark.parametrize(
+    "pool",
+    [lambda x: tg.adaptive_max_pool2d(x, (25, 30)), lambda x: tg.fractional_max_pool2d(x, 2, 28, u=0.3)],
+    ids=["adaptive", "fractional"],
+)
+def test_packed_winners_serve_second_derivatives_and_vmap(pool, gpu):
+    """A GPU packs the winners of planes this large. The CPU does not."""
+    gradient = tg.grad(lambda x: (pool(x) ** 3).sum())
+    second = tg.vmap(tg.grad(lambda x: (gradient(x) ** 2).sum()))
+    x = tied((2, 2, 50, 44))
+    assert_equal(second(tg.tensor(x, "float32")), second(tg.tensor(x, "float64", "cpu")))
+
+
 @pytest.mark.parametrize("name", ["avg", "adaptive_avg"])
 def test_an_infinity_stays_in_its_own_windows(name, backend):
     x = tg.zeros((1, 1, 6, 6)).at[0, 0, 0, 0].set(INF)

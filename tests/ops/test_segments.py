@@ -95,6 +95,15 @@ def test_the_variance_and_its_gradient_are_exact_far_from_zero(dtype, offset, ba
     assert (variance.tolist(), gx.tolist()) == ([[1]], [[-0.5, 0.5, -0.5, 0.5]])
 
 
+@pytest.mark.parametrize("reduce", ["sum", "mean", "max"])
+@pytest.mark.parametrize("shape", [(2, 16, 0, 5), (2, 16, 5, 0), (0, 16, 16, 16), (2, 0, 16, 16)])
+def test_no_pixels_no_images_or_no_channels(shape, reduce, backend):
+    labels = tg.zeros((shape[0], *shape[2:]), "int64")
+    y, gx = value_and_gradients(lambda x: tg.segment_pool(x, labels, reduce, 3), tg.zeros(shape))
+    assert_equal(y, np.zeros((*shape[:2], 3)))
+    assert gx.shape == tg.segment_unpool(y, labels).shape == shape
+
+
 def test_what_is_left_out_may_be_nan_and_gets_no_gradient(backend):
     labels = [[-1, 0, 0]]
     y, gx = value_and_gradients(lambda x: sum(tg.segment_moments(x, labels, 2)[1:]), [[NAN, 1, 3]])

@@ -1,5 +1,5 @@
-// The pixels that lie at least `margin` from both ends of their image, in row-major order. See `Aliases` in
-// planes.py.
+// Those of a plane's first `pixels` that lie at least `margin` from both ends of their image, in row-major
+// order. With no `pixels` it is empty. See `Aliases` in planes.py.
 struct Interior {
     Divider image;
     long long pixels, margin;

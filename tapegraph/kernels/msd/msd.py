@@ -123,25 +123,19 @@ def _shrink_stack(operands: Operands, net: Architecture, images: Shape, tf32: bo
     )
     for number, run in reversed(list(enumerate(_plan_for(net, stack).runs))):
         aliases = _aliases(net, images, run, unmixed, tf32)
-        steps.add(
-            _plan_run,
-            (matrices, stack, gradients, unmixed, counters),
-            _SHRINK,
-            net,
-            images,
-            number,
-            run,
-            aliases,
-        )
-        arrays = matrices, unmixed, gradients, stack, to_matrices
-        steps.add(planes.plan_products, arrays, run.matrix, run.far, True, tf32, aliases)
+        to_shrink = matrices, stack, gradients, unmixed, counters
+        steps.add(_plan_run, to_shrink, _SHRINK, net, images, number, run, aliases)
+        to_multiply = matrices, unmixed, gradients, stack, to_matrices
+        steps.add(planes.plan_products, to_multiply, run.matrix, run.far, True, tf32, aliases)
     return steps.plan()
 
 
 def _aliases(net: Architecture, images: Shape, run: Run, unmixed: Array, tf32: bool) -> Aliases:
     """Return where the products find the taps that `shrink` need not store.
 
-    Away from the mirrors, a tap to one side along the outermost axis is the middle one, some rows away.
+    Away from an image's first and last rows, a tap to one side along the outermost axis has the same plane
+    as the tap in the middle, moved by the dilation. So in 2-D with a dilation of d, taps 0 to 2 are taps 3
+    to 5 read d rows later, and taps 6 to 8 are those read d rows earlier.
     """
     row, pitch, third = math.prod(images[2:]), unmixed.shape[1], net.taps // 3
     if row * unmixed.itemsize % WIDEST_ACCESS or not planes.uses_tensor_cores(unmixed, tf32):

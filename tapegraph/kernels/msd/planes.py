@@ -25,10 +25,12 @@ _CPU_COLUMNS = 2**14  # at a time, so that a temporary stays in the cache
 # As in planes.cu. So many tiles fit in the threads' registers. Those of `dot` are for 4-byte elements.
 _ADDERS, _COMBINE_BLOCK, _DOT_BLOCK = 8, 128, 256
 _COMBINE_TILES, _DOT_ROW_TILES, _DOT_COLUMN_TILES = 13, 13, 9
-# As in planes_tf32.cu: a block's threads, each kernel's blocks on a multiprocessor, and what a block holds.
+# As in planes_tf32.cu: a block's threads, and each kernel's blocks on a multiprocessor.
 _TF32_BLOCK, _TF32_COMBINE_BLOCKS, _TF32_DOT_BLOCKS = 128, 3, 2
-_TF32_COMBINE_TILES, _TF32_DOT_TILE_PAIRS, _TF32_WEIGHT_TILES, _MAX_ALIASES = 12, 3, 112, 112
-_TF32_TERMS = _TF32_WEIGHT_TILES // 4 * _TILE  # in one launch
+_TF32_COMBINE_TILES, _TF32_DOT_TILE_PAIRS = 12, 3  # of rows, whose sums fit in the threads' registers
+_TF32_WEIGHT_TILES = 112  # in a block's shared memory
+_TF32_TERMS = _TF32_WEIGHT_TILES // 4 * _TILE  # in one launch, so that a block can hold four tiles of rows
+_MAX_ALIASES = 112  # a run has at most 108 taps
 
 INTERIOR = np.dtype([("image", DIVIDER), ("pixels", "i8"), ("margin", "i8")])
 _ALIASES = np.dtype([("interior", INTERIOR), ("starts", "i8", _MAX_ALIASES)])
@@ -53,10 +55,11 @@ class Matrix(NamedTuple):
 
 
 class Aliases(NamedTuple):
-    """Says that in the *interior* some planes are not stored, because they repeat others there.
+    """Where to read planes that are not stored in the *interior*, because they repeat others there.
 
     The interior is those of the first `pixels` that lie at least `margin` from both ends of their `image`.
-    There, plane k is read as if it began at element `starts[k]`. All these are multiples of 16 bytes.
+    There, plane k is read as if it began at element `starts[k]`. All these count elements, in whole packs
+    of 16 bytes. A plane that is stored everywhere has `starts[k] == k * pitch`.
     """
 
     image: int = 1
@@ -99,7 +102,7 @@ def plan_products(
 
     With `w` for that matrix of the weights, and `x` for as many planes as it has terms, it writes
     `w[:out_rows] @ x` to the first rows of `out`, or adds it. It writes `others[:len(w)] @ x.T` to that
-    matrix of `dots`. With `tf32`, tensor cores may round the factors.
+    matrix of `dots`. With `tf32`, tensor cores may round the factors. `aliases` apply to `x`.
     """
     if not launcher.launches(operands[1]):
         return functools.partial(_multiply_twin, matrix, out_rows, adds)
@@ -160,8 +163,8 @@ def _plan_combine_tf32(
     operands: Operands, matrix: Matrix, first_term: int, adds: bool, splits: bool, aliases: Aliases
 ) -> Step:
     weights, planes = operands[:2]
-    most_tiles = min(_TF32_COMBINE_TILES, _TF32_WEIGHT_TILES // -(-matrix.terms // _TILE))
-    bands, tiles = _bands(matrix.rows, most_tiles)
+    max_tiles = min(_TF32_COMBINE_TILES, _TF32_WEIGHT_TILES // -(-matrix.terms // _TILE))
+    bands, tiles = _bands(matrix.rows, max_tiles)
     parts = _parts(planes, _TF32_COMBINE_BLOCKS / bands)
     arrays = weights.reshape(-1)[matrix.at + first_term * matrix.term_step :], planes[first_term:]
     return _COMBINE_TF32.plan(
@@ -217,9 +220,9 @@ def _parts(planes: Array, per_multiprocessor: float) -> int:
     return max(1, min(blocks, int(planes.shape[1]) // _PITCH))
 
 
-def _bands(rows: int, most_tiles: int, tile: int = _TILE) -> tuple[int, int]:
+def _bands(rows: int, max_tiles: int, tile: int = _TILE) -> tuple[int, int]:
     """Return how many blocks share the rows, and how many tiles each then has."""
-    bands = -(-rows // (tile * most_tiles))
+    bands = -(-rows // (tile * max_tiles))
     return bands, -(-rows // (tile * bands))
 
 

@@ -43,8 +43,8 @@ __device__ inline void multiply_add(const float (&a)[4], const float (&b)[2], fl
 #endif
 }
 
-// A lane's part of a or b. Tensor cores would cut the other bits off, which biases a sum, so the high part
-// is rounded, by Veltkamp's method.
+// A lane's part of a or b, where x = high + low and `high` has 11 bits. Tensor cores would truncate x, which
+// biases a sum, so `high` is rounded, by Veltkamp's method. That overflows above 2^128 / 8193, about 4e34.
 template <int Count> struct Factor {
     float high[Count], low[Count];
 
@@ -72,7 +72,7 @@ __device__ void add_products(const Factor<4> (&a)[Rows][Steps], const Factor<2> 
     for (int i = 0; i < (Splits ? 4 * Rows : 0); ++i) sums[i / 4][i % 4] += parts[i / 4][i % 4];
 }
 
-// Each plane has its packs in another order, so that neighbouring lanes read different banks.
+// A strip in shared memory. Its packs are swizzled, so that neighbouring lanes read different banks.
 struct Strip {
     Wide packs[TILE * TILE];
     __device__ Wide& at(unsigned plane, unsigned pack) {
@@ -80,7 +80,7 @@ struct Strip {
     }
 };
 
-// In the interior, plane k is read as if it began at element starts[k].
+// In the interior, plane k is read as if it began at element starts[k]. See `Aliases` in planes.py.
 constexpr int MAX_ALIASES = 112;
 struct Aliases {
     Interior interior;
@@ -166,7 +166,7 @@ __global__ void __launch_bounds__(BLOCK, 3)
     };
 #pragma unroll
     for (int i = 0; i < COMBINE_STAGES - 1; ++i) request();
-    await_batches<COMBINE_STAGES - 2>();  // the weights are in the first
+    await_batches<COMBINE_STAGES - 2>();  // the weights came with the first strip
     __syncthreads();
 
     for (Index pixel = first; pixel < pitch; pixel += stride) {
@@ -217,8 +217,8 @@ __global__ void __launch_bounds__(BLOCK, 2)
     const Index stride = Index(parts) * WARPS * WIDTH;
     Queue<DOT_STAGES> queue{rings[warp]};
     Index pixel = Index(part * WARPS + warp) * WIDTH + queue.pixel();
-    __shared__ const float* starts[2]
-                                  [STRIPS * TILE];  // of the block's planes: outside the interior, and inside
+    // Where each of the block's planes starts: for pixels outside the interior, and for those inside.
+    __shared__ const float* starts[2][STRIPS * TILE];
     for (int i = threadIdx.x; i < STRIPS * TILE; i += BLOCK) {
         const int column = min(first_column + i - 2 * Rows * TILE, columns - 1);
         const bool is_a = i < 2 * Rows * TILE;

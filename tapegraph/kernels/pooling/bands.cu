@@ -16,22 +16,25 @@ struct Bands {
 // The bits that a tap needs.
 __device__ constexpr int bits_for(int taps) { return taps <= 2 ? 1 : 1 + bits_for((taps + 1) / 2); }
 
-// The block's rows of windows, from `first` up to `stop`, and the thread's job among them. If it IsWhole, it
-// is the plane's only band, and need not wait for the table to find its ends.
+// The block's rows of windows, from `first` up to `stop`, and the thread's job among them. The job's window
+// at turn t lies in row first + row + t * Depth. IsWhole says that this is the plane's only band, so that its
+// ends are known without a read of the table.
 template <typename G, int Turns, int Depth, bool IsWhole, typename Index> struct Band {
     using Outer = typename G::Outer;
     static constexpr int BITS = bits_for(G::TAPS), LISTED = (Turns + 1) * Depth + 1;
-    int row = threadIdx.x;  // the job's first, in the band
+    // The constructor divides these two, which leaves the job's first row in the band, and the plane. Threads
+    // that only fill up the last warp have row >= Depth.
+    int row = threadIdx.x;
     Index plane = blockIdx.x;
-    const int jobs, number;
+    const int jobs, number;  // the band's count of jobs, and its number in the plane
     typename G::template Window<Index> window;
     const Index rows = window.outputs[G::OUTER], length = window.inputs[G::OUTER];
     const Index first = Index(number) * Turns * Depth,
                 stop = IsWhole ? rows : min(first + Turns * Depth, rows);
     const Index word_at = Index(blockIdx.x) * jobs + threadIdx.x;
     const Index output_at = (plane * rows + first) * (jobs / Depth) + threadIdx.x;
-    int* const
-        listed;  // in shared memory: the starts of the rows from turn -1 to `stop`, and then their ends
+    // In shared memory: where each row of windows starts, from turn -1 to `stop`, and then where each ends.
+    int* const listed;
 
     __device__ Band(const Bands& bands, const Sizes& sizes, const int* table, int* listed)
         : jobs(Depth * bands.lines.length),
@@ -61,6 +64,7 @@ template <typename G, int Turns, int Depth, bool IsWhole, typename Index> struct
         }
     }
 
+    // Whether the job has a window at this turn. The last band may be short.
     __device__ bool has(int turn) const { return turn * Depth < int(stop - first) - row; }
 
     __device__ void move_to(int turn) {
@@ -113,8 +117,9 @@ __global__ void __launch_bounds__(1024, POOL_BLOCKS<G>)
 }
 
 // The adjoint. A block owns the elements from its band's start to the next one's, and a thread adds a job's
-// values at their winners. Windows of one *colour* never overlap, and the colours go one after another. So
-// there are no atomics, and results repeat. The last rows of the band before may reach in, and are turn -1.
+// values at their winners. A window's *colour* is its position modulo REACH along each axis, so windows of
+// one colour never overlap. The colours go one after another, which needs no atomics and makes results
+// repeat. The last rows of the band before may have winners in this one, and count as turn -1.
 template <typename T, typename G, int Turns, int Depth, bool IsWhole, int Room, int Width, typename Index>
 __global__ void __launch_bounds__(MAX_BLOCK, RESIDENT_THREADS / MAX_BLOCK)
     unpool_band(const T* __restrict__ y, const unsigned* __restrict__ words, const int* __restrict__ table,
@@ -122,13 +127,13 @@ __global__ void __launch_bounds__(MAX_BLOCK, RESIDENT_THREADS / MAX_BLOCK)
     using A = tg::Acc<T>;
     using Work = Band<G, Turns, Depth, IsWhole, Index>;
     constexpr int BITS = Work::BITS, REACH = G::Outer::REACH, FIRST = IsWhole ? 0 : -1;
-    __shared__ Pack<A, Width>
-        packs[(Room + MAX_BLOCK) / Width];  // each thread has a place for what falls outside
+    // After the band, each thread has a spare element for winners that lie in another band.
+    __shared__ Pack<A, Width> packs[(Room + MAX_BLOCK) / Width];
     __shared__ int listed[2 * Work::LISTED];
 #pragma unroll 1
     for (int i = threadIdx.x; i < Room / Width; i += blockDim.x) packs[i] = {};
 
-    // Nothing that waits comes between these reads, so all are under way at once.
+    // No barrier lies between these reads of global memory, so their latencies overlap.
     Work band(bands, sizes, table, listed);
     const bool is_job = band.row < Depth, reaches_in = is_job && band.number > 0 && band.row > Depth - REACH;
     const unsigned word = is_job ? words[band.word_at] : 0;

@@ -1,8 +1,18 @@
 """Max pooling on a GPU over windows that a table lists, as fractional and adaptive pooling have.
 
-Nothing about such windows is known when a kernel is compiled, so `unpool` would test many for each element.
-Here a block of threads keeps a *band* of a plane in shared memory instead: some rows along its outermost
-axis. A thread takes windows from several rows, and packs their winners into one word.
+Where such windows start is not known at compile time, so pool.cu's `unpool` would test many of them for each
+input element. Here a block of threads keeps a *band* of a plane in shared memory instead: some rows along its
+outermost axis. The block takes `depth` rows of windows at a time, one window to a thread, and does so `turns`
+times. Each thread packs the winners of its windows into one 32-bit word.
+
+With a depth of 2, 3 turns and 4 windows in a row, these threads take the windows of a band:
+
+    turn 0    0 1 2 3
+              4 5 6 7
+    turn 1    0 1 2 3
+              4 5 6 7
+    turn 2    0 1 2 3
+              4 5 6 7
 """
 
 import functools
@@ -24,14 +34,18 @@ from tapegraph.kernels.pooling.window import Layout
 
 _BANDS = np.dtype([("count", DIVIDER), ("lines", DIVIDER)])
 _MAX_BLOCK, _WORD_BITS = 768, 32  # as in bands.cu
-_MAX_TAPS, _MAX_COLOURS, _MAX_TURNS = 32, 9, 12  # for the length of the code, and for its registers
-# A band's elements. Its room is a multiple of the least, so that inputs of many sizes share a kernel.
+_MAX_TAPS, _MAX_COLOURS, _MAX_TURNS = 32, 9, 12  # loops over these are unrolled, which costs registers
+# A band's room in shared memory, in elements. It is a multiple of _MIN_ROOM, so that inputs of many sizes
+# share a kernel. With _MAX_ROOM, `unpool_band` only just fits in 48 KiB.
 _MIN_ROOM, _MAX_ROOM = 1024, 10 * 1024
-_PER_THREAD = 24  # elements at most, for enough threads to hide the wait for memory
+_MAX_PER_THREAD = 24  # input elements, so that a block has enough threads to hide the wait for memory
 
 
 class _Cut(NamedTuple):
-    """How a plane is cut into `bands`, each of `turns * depth` rows of `lines` windows."""
+    """How a plane is cut into `bands`, each of `turns * depth` rows of `lines` windows.
+
+    `room` is enough elements for the input that any one band covers.
+    """
 
     bands: int
     turns: int
@@ -41,12 +55,12 @@ class _Cut(NamedTuple):
 
 
 def can_take(layout: Layout, dtype: DType) -> bool:
-    """Return whether these kernels make the maxima of such an input, if it is on a GPU."""
+    """Return whether max pooling on a GPU goes through bands for these windows and this dtype."""
     return dtype.itemsize <= 4 and _cut(layout) is not None
 
 
 def are_packed(winners: Array, layout: Layout) -> bool:
-    """Return whether these winners came from `plan_pool`. Any others of so few taps are bytes."""
+    """Return whether these winners came from `plan_pool`. For windows this small, pool.cu makes bytes."""
     return bool(winners.itemsize > 1 and layout.taps <= _MAX_TAPS)
 
 
@@ -66,7 +80,7 @@ def plan_unpool(layout: Layout, operands: Operands) -> driver.Launch:
 
 
 def unpack(words: Array, layout: Layout) -> Array:
-    """Return a winner for each window."""
+    """Return packed winners as one byte for each window, which is how pool.cu stores them."""
     cut, shape = _cut(layout), (*words.shape[: -len(layout.axes)], *layout.output)
     assert cut is not None
     return _UNPACK(
@@ -92,6 +106,7 @@ def _plan(
 
 
 def _bits(layout: Layout) -> int:
+    """Return how many bits a packed winner takes, as `bits_for` does in bands.cu."""
     return max(1, (layout.taps - 1).bit_length())
 
 
@@ -99,21 +114,22 @@ def _bits(layout: Layout) -> int:
 def _cut(layout: Layout) -> _Cut | None:
     """Return the cut, or None if a plane is not worth a block, or its rows are too long for one."""
     outer, width, lines = layout.axes[0], math.prod(layout.input[1:]), math.prod(layout.output[1:])
-    is_small = outer.input * width < _MIN_ROOM * 3 // 4 or lines < WARP // 2
+    is_small = outer.input * width < _MIN_ROOM * 3 // 4 or lines < WARP // 2 or outer.output < 2
     if is_small or layout.taps > _MAX_TAPS or layout.reach(1) > _MAX_COLOURS:
         return None
     # n rows of windows span at most n * stride + slack rows of the input.
     height, slack, reach = min(_MAX_ROOM // width, outer.input), outer.steps + 1, outer.reach(1)
     rows = outer.output if height == outer.input else min(int((height - slack) / outer.stride), outer.output)
-    # The depth is a multiple of the reach, so that a job's windows have one colour.
+    # Windows that lie `reach` rows apart never overlap. The depth is a multiple of that, so that a thread's
+    # windows have one colour: see `unpool_band`.
     max_turns, max_depth = min(_WORD_BITS // _bits(layout), _MAX_TURNS), _MAX_BLOCK // lines // reach * reach
-    wanted = max(rows / max_turns, height * width / (_PER_THREAD * lines))
-    depth = min(math.ceil(wanted / reach) * reach, max_depth)
+    wanted_depth = max(rows / max_turns, height * width / (_MAX_PER_THREAD * lines))
+    depth = min(math.ceil(wanted_depth / reach) * reach, max_depth)
     if depth < 1 or rows < max(depth, 2):
         return None
     turns = -(-rows // depth) if rows == outer.output else rows // depth
     bands = -(-outer.output // (min(turns, max_turns) * depth))
-    turns = -(-outer.output // (bands * depth))  # as few as will do
+    turns = -(-outer.output // (bands * depth))  # evens the bands out
     height = min(height, int(turns * depth * outer.stride) + slack)
     return _Cut(bands, turns, depth, lines, -(-height * width // _MIN_ROOM) * _MIN_ROOM)
 

@@ -61,6 +61,7 @@ class _Plan(Struct):
         self, axes: tuple[Axis, ...], is_random: bool, is_shared: bool, dtype: DType, device: str
     ) -> None:
         self.axes, tabled = axes, [axis.tabled(is_random) for axis in axes]
+        # Only pool.cu's `unpool` needs the last window over each element. Bands and the CPU do without.
         gathers = device != CPU and not bands.can_take(Layout(tabled), dtype)
         self.layout = Layout(tabled, is_shared, has_lasts=gathers)
         *firsts, self.windows = itertools.accumulate([0, *self.layout.output])

@@ -52,9 +52,8 @@ def from_winners(x: Array, winners: Array, windows: Windows) -> Array:
     """Return the element of `x` at each window's winner. This is the adjoint of `to_winners`."""
     planes, layout = winners.shape[: -len(windows.layout.axes)], windows.layout
     flat = winner_places(winners, windows).reshape(*planes, math.prod(layout.output))
-    return places.take(copying.reshape(x, (*planes, math.prod(layout.input))), flat).reshape(
-        *planes, *layout.output
-    )
+    rows = copying.reshape(x, (*planes, math.prod(layout.input)))
+    return places.take(rows, flat).reshape(*planes, *layout.output)
 
 
 def spread(y: Array, windows: Windows, divisor: Divisor) -> Array:

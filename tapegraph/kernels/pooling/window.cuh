@@ -40,8 +40,8 @@ template <int Steps, int Stride, int Padding, int Dilation, bool Overhangs, int 
     }
 };
 
-// Its line holds each window's start, then each window's stop unless it IsFixedWidth, then last(i) for each
-// i.
+// Its line holds each window's start. Each window's stop follows, unless IsFixedWidth. Then comes last(i) for
+// each i, if the `Layout` in window.py `has_lasts`.
 template <int Steps, bool IsFixedWidth, int Reach> struct Tabled {
     static constexpr int STEPS = Steps, DILATION = 1, REACH = Reach;
     static constexpr bool OVERHANGS = false, IS_FIXED_WIDTH = IsFixedWidth;

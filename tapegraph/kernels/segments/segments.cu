@@ -10,7 +10,7 @@ constexpr int SUM = 0, MEAN = 1, MAX = 2, MIN = 3, MOMENTS = 4;
 // segment leaves a partial state in each piece that its head or a tail ends in.
 struct Extent {
     Divider items, groups;  // an item is a head or a piece, and a group is Channels channels
-    Divider chunks;         // of `items` each. All groups take one in turn, while its ids are in the cache.
+    Divider chunks;         // of `items` each, so that all groups read a chunk's ids while they are cached
     Divider taps;           // in a weighted sum, how many of the partition's pixels read each one of x
     long long rows, channels;
     int pixels, count, pieces, piece_bits, x_pixels;

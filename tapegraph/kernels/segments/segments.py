@@ -36,7 +36,7 @@ _EXTENT = np.dtype(
     + [(name, "i4") for name in ("pixels", "count", "pieces", "piece_bits", "x_pixels")],
     align=True,
 )
-_CHUNK = 2**16  # packs
+_CHUNK = 2**16  # packs of pixels that `spread` writes in all channels before it goes on
 _CHANNELS = 4  # that a thread takes
 # From this mean size of a segment on: the lanes that share one, and the pixels that each has in flight.
 _TEAMS = [(128, WARP, 4), (16, 8, 2), (0, 1, 2)]
@@ -130,7 +130,7 @@ def _spread(
         return (row_twins if is_last else segment_twins).spread(y, partition, how, dtype, extra, means, x)
     group, width = _group(y, partition), 1 if is_last else pack_width(dtype.itemsize, pixels)
     packs = pixels // width
-    chunks = 1 if is_last else -(-packs // _CHUNK)
+    chunks = 1 if is_last else max(1, -(-packs // _CHUNK))
     items = packs if chunks == 1 else threads_for(packs, chunks)
     return _SPREAD(
         y, partition.ids, partition.starts if how == "mean" else None, extra, means, x,

@@ -21,17 +21,18 @@ __device__ inline Best best_of(Key key) {
     return {__uint_as_float(magnitude | unsigned(key) << 31), int(~unsigned(key) >> 1)};
 }
 
-// A row's pixels are cut into lines of `columns` tiles, and LINES lines make one of its `strips`. The
-// channels go in `groups` of WARP. The keys are (copies, rows, segments, channels), and `copies` is a power
-// of two.
+// A row is one image. Its pixels are cut into lines of `columns` tiles, about as long as the image is wide,
+// and LINES lines make one of its `strips`. The channels go in `groups` of WARP. The keys are (copies, rows,
+// segments, channels). Neighbouring blocks use different copies, whose count is a power of two.
 struct Sweep {
     Divider columns, strips, groups, segments, channels;
     long long rows;
     int pixels, copies;
 };
 
-// Each lane's best so far in the last SLOTS segments that a warp has met. All lanes are in the same
-// `segment`.
+// A cache of each lane's best so far in the last SLOTS segments that a warp has met. A segment goes to the
+// keys only when its slot is needed, or at the end. All lanes are in the same `segment`, whose best is in
+// registers, and the others are in shared memory.
 template <typename Index> struct Visited {
     static constexpr int NONE = -2;  // -1 is the segment of ignored pixels
     Pack<unsigned, 2> (*room)[WARP];
@@ -39,8 +40,9 @@ template <typename Index> struct Visited {
     Index channels;
     Best best;
     int segment = NONE, slot = 0, last_filled = 0;
-    int owner = NONE;  // lane i knows whose slot i is
+    int owner = NONE;  // in lane i, the segment that has slot i
 
+    // Moves to the segment of `pixel`. If it has no slot, it takes the one that was filled longest ago.
     __device__ void enter(int next, int pixel) {
         kept(slot) = best, segment = next;
         if (const unsigned found = __ballot_sync(ALL_LANES, owner == next)) {
@@ -70,7 +72,7 @@ template <typename Index> struct Visited {
 };
 
 // A block is one warp. It owns a column of tiles in a strip, and each of its lanes one channel. A tile is
-// WARP pixels of WARP channels, which is read a channel at a time and turned in shared memory.
+// WARP pixels of WARP channels, which is read a channel at a time and transposed in shared memory.
 template <typename T, typename Id, bool IsMin, int Width, typename Index>
 __global__ void __launch_bounds__(WARP) sweep(const T* __restrict__ x, const Id* __restrict__ ids,
                                               Sweep sweep, unsigned long long* keys, Index size) {
@@ -107,6 +109,7 @@ __global__ void __launch_bounds__(WARP) sweep(const T* __restrict__ x, const Id*
 #pragma unroll 1
         for (; first < stop; first += line) {
             const int id = next_id, before = __shfl_sync(ALL_LANES, id, lane - 1);
+            // Bit i is set if the tile's pixel i lies in another segment than the pixel before.
             const unsigned borders = __ballot_sync(ALL_LANES, id != (lane ? before : visited.segment));
             await_batches<0>();
             __syncwarp();
@@ -126,7 +129,7 @@ __global__ void __launch_bounds__(WARP) sweep(const T* __restrict__ x, const Id*
     }
 }
 
-// A thread owns one segment in one channel.
+// A thread owns one segment in one channel, and takes the best of its copies. An empty one still has key 0.
 template <typename T, typename Place, bool IsMin, typename Index>
 __global__ void read_keys(const unsigned long long* __restrict__ keys, Sweep sweep, T* __restrict__ y,
                           Place* __restrict__ winners, Index size) {

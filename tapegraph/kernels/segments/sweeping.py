@@ -2,7 +2,9 @@
 
 Reading a segment at a time fetches memory in small pieces. But unlike a sum, a maximum is the same in any
 order. So here each warp reads whole cache lines, whatever their segments, and offers its best in each segment
-to a table by an atomic maximum. It goes down the image, where it mostly meets the same segments again.
+to a table by an atomic maximum. An entry of that table is a 64-bit *key*, which holds the value and its pixel
+and orders them as max pooling does. A warp goes down the image, not across it, so it mostly meets the same
+few segments again and needs few atomics. A second kernel turns the keys into values and winners.
 """
 
 import functools
@@ -24,20 +26,21 @@ _SIZES = np.dtype(
     + [("rows", "i8"), ("pixels", "i4"), ("copies", "i4")]
 )
 _LINES = 6  # as in sweeping.cu
-_MAX_LINE = 8192  # pixels, so that a strip stays within the room that `grouping.LIMIT` leaves
-_MIN_CHANNELS = WARP // 2  # a lane takes one
+_MAX_LINE = 8192  # pixels, so that _LINES of them past `grouping.LIMIT` still fit in an `int`
+_MIN_CHANNELS = WARP // 2  # a lane takes one channel, so with fewer most of a warp would be idle
 _MIN_MEAN_SIZE = 64  # of a segment, below which the table costs more than it saves
 _MIN_ENTRIES = 32  # for a channel. Atomics on one entry queue up, so a table of fewer segments is repeated.
 
 
 def should_sweep(x: Array, partition: Partition) -> bool:
+    """Return whether to use these kernels. A key has no room for a float64."""
     is_large = partition.pixels >= _MIN_MEAN_SIZE * partition.count > 0 and partition.rows > 0
     has_lanes = not partition.channels_last and x.shape[1] >= _MIN_CHANNELS
     return is_large and has_lanes and x.itemsize <= 4 and launcher.launches(x)
 
 
 def extreme(x: Array, partition: Partition, how: str) -> tuple[Array, Array]:
-    """Do what `segments.extreme` does."""
+    """Return each segment's "max" or "min", and the pixel that has it, or -1."""
     y, winners = _extreme((x, partition.ids), partition.count, partition.width, how == "min")
     return y, winners
 
@@ -52,9 +55,10 @@ def _plan(count: int, width: int, is_min: bool, operands: Operands) -> Work:
     (rows, channels, pixels), xp = x.shape, xp_of(x)
     columns = max(1, round(width / WARP)) if width <= _MAX_LINE else 1
     strips, groups = -(-pixels // (_LINES * columns * WARP)), -(-channels // WARP)
-    table = power_of_two(-(-_MIN_ENTRIES // count)), rows, count, channels
-    sizes = Struct(_SIZES, *map(divider, (columns, strips, groups, count, channels)), rows, pixels, table[0])
-    keys = xp.empty(table, np.uint64)
+    copies = power_of_two(-(-_MIN_ENTRIES // count))
+    table = copies, rows, count, channels
+    sizes = Struct(_SIZES, *map(divider, (columns, strips, groups, count, channels)), rows, pixels, copies)
+    keys = xp.empty(table, np.uint64)  # only to plan with
     sweep = _SWEEP.plan(
         (x, ids, keys),
         (x, ids, sizes),
