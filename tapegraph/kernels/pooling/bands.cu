@@ -130,8 +130,9 @@ __global__ void __launch_bounds__(MAX_BLOCK, RESIDENT_THREADS / MAX_BLOCK)
     // After the band, each thread has a spare element for winners that lie in another band.
     __shared__ Pack<A, Width> packs[(Room + MAX_BLOCK) / Width];
     __shared__ int listed[2 * Work::LISTED];
+    const int most = IsWhole ? sizes.input[0].length * sizes.input[1].length * sizes.input[2].length : Room;
 #pragma unroll 1
-    for (int i = threadIdx.x; i < Room / Width; i += blockDim.x) packs[i] = {};
+    for (int i = threadIdx.x; i * Width < most; i += blockDim.x) packs[i] = {};
 
     // No barrier lies between these reads of global memory, so their latencies overlap.
     Work band(bands, sizes, table, listed);

@@ -35,9 +35,10 @@ from tapegraph.kernels.pooling.window import Layout
 _BANDS = np.dtype([("count", DIVIDER), ("lines", DIVIDER)])
 _MAX_BLOCK, _WORD_BITS = 768, 32  # as in bands.cu
 _MAX_TAPS, _MAX_COLOURS, _MAX_TURNS = 32, 9, 12  # loops over these are unrolled, which costs registers
-# A band's room in shared memory, in elements. It is a multiple of _MIN_ROOM, so that inputs of many sizes
-# share a kernel. With _MAX_ROOM, `unpool_band` only just fits in 48 KiB.
-_MIN_ROOM, _MAX_ROOM = 1024, 10 * 1024
+_MIN_PLANE = 768  # elements
+# Only these depths and rooms are used, so that inputs of many sizes share a kernel. A room is a band's shared
+# memory, in elements. With the largest, `unpool_band` only just fits in 48 KiB.
+_DEPTHS, _ROOMS = (1, 2, 3, 4, 6, 12, 24, 48), (2 * 1024, 5 * 1024, 10 * 1024)
 _MAX_PER_THREAD = 24  # input elements, so that a block has enough threads to hide the wait for memory
 
 
@@ -114,24 +115,27 @@ def _bits(layout: Layout) -> int:
 def _cut(layout: Layout) -> _Cut | None:
     """Return the cut, or None if a plane is not worth a block, or its rows are too long for one."""
     outer, width, lines = layout.axes[0], math.prod(layout.input[1:]), math.prod(layout.output[1:])
-    is_small = outer.input * width < _MIN_ROOM * 3 // 4 or lines < WARP // 2 or outer.output < 2
+    is_small = outer.input * width < _MIN_PLANE or lines < WARP // 2 or outer.output < 2
     if is_small or layout.taps > _MAX_TAPS or layout.reach(1) > _MAX_COLOURS:
         return None
-    # n rows of windows span at most n * stride + slack rows of the input.
-    height, slack, reach = min(_MAX_ROOM // width, outer.input), outer.steps + 1, outer.reach(1)
-    rows = outer.output if height == outer.input else min(int((height - slack) / outer.stride), outer.output)
+    # n rows of windows span at most n * stride + steps + 1 rows of the input.
+    room = next((n for n in _ROOMS if n >= outer.input * width), _ROOMS[-1])
+    height = min(room // width, outer.input)
+    rows = outer.output if height == outer.input else int((height - outer.steps - 1) / outer.stride)
     # Windows that lie `reach` rows apart never overlap. The depth is a multiple of that, so that a thread's
     # windows have one colour: see `unpool_band`.
-    max_turns, max_depth = min(_WORD_BITS // _bits(layout), _MAX_TURNS), _MAX_BLOCK // lines // reach * reach
-    wanted_depth = max(rows / max_turns, height * width / (_MAX_PER_THREAD * lines))
-    depth = min(math.ceil(wanted_depth / reach) * reach, max_depth)
-    if depth < 1 or rows < max(depth, 2):
+    depths = [n for n in _DEPTHS if n % outer.reach(1) == 0 and n <= min(rows, _MAX_BLOCK // lines)]
+    if not depths or rows < 2:
         return None
-    turns = -(-rows // depth) if rows == outer.output else rows // depth
-    bands = -(-outer.output // (min(turns, max_turns) * depth))
-    turns = -(-outer.output // (bands * depth))  # evens the bands out
-    height = min(height, int(turns * depth * outer.stride) + slack)
-    return _Cut(bands, turns, depth, lines, -(-height * width // _MIN_ROOM) * _MIN_ROOM)
+    max_turns = min(_WORD_BITS // _bits(layout), _MAX_TURNS)
+    wanted_depth = max(rows / max_turns, height * width / (_MAX_PER_THREAD * lines))
+    depth = next((n for n in depths if n >= wanted_depth), depths[-1])
+    if height == outer.input:  # spare turns do no harm
+        turns = min(-(-rows // (4 * depth)) * 4, max_turns)
+    else:
+        turns = min(rows // depth, max_turns)
+        turns -= turns % 2 if turns > 4 else 0
+    return _Cut(-(-outer.output // (turns * depth)), turns, depth, lines, room)
 
 
 _SOURCE = Path(__file__).with_suffix(".cu")
