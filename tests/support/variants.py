@@ -155,6 +155,7 @@ _ARGUMENTS = {
             for name in ("step", "step_back")
         },
     },
+    "rescaling.cu": {"rescale": instances(WIDE, BOOLS, INDEX)},
     "resample.cu": {"resample": instances(WIDE, INDEX)},
     "sampling.cu": {
         name: instances(WIDE, WIDE, SPLINES, INDEX) for name in ("sample", "find_slopes", "list_taps")

@@ -16,13 +16,14 @@ import numpy as np
 
 from tapegraph.backend import devices, driver, launcher
 from tapegraph.backend.binding import Struct
-from tapegraph.backend.common import DIVIDER, WIDEST_ACCESS, divider, per_channel
+from tapegraph.backend.common import DIVIDER, WIDEST_ACCESS, divider
 from tapegraph.backend.devices import Array, Shape, xp_of
 from tapegraph.backend.plans import Operands, planned
 from tapegraph.kernels.indexing import places
 from tapegraph.kernels.msd import msd_plan, msd_twins, planes
 from tapegraph.kernels.msd.msd_plan import PADDINGS, Architecture, Plan, Run
 from tapegraph.kernels.msd.planes import NO_ALIASES, Aliases, Matrix, Step
+from tapegraph.kernels.msd.rescaling import to_images, to_planes
 from tapegraph.kernels.reductions.reduce import reduce
 
 _THREADS, _MAX_RUN, _MAX_ZONES, _COUNTERS_APART = 128, 8, 64, 32  # as in msd.cu
@@ -68,25 +69,21 @@ class Stack(NamedTuple):
 def forward(x: Array, net: Architecture, w: Weights, tf32: bool = False) -> tuple[Array, Stack]:
     xp, plan, images = xp_of(x), _plan_for(net, x), (len(x), *x.shape[2:])
     matrices = places.take(w.filters.reshape(-1), plan.sources)
-    stack = Stack(net, images, tf32, plan, matrices, _to_planes(x, w.in_scale, net.channels))
-    stack.planes[: net.inputs, : math.prod(images)] += w.in_shift[:, None]
+    stack = Stack(net, images, tf32, plan, matrices, to_planes(x, net.channels, w.in_scale, w.in_shift))
     outputs = planes.empty(len(w.weight), math.prod(images), x)
     weight, biases = xp.ascontiguousarray(w.weight), xp.ascontiguousarray(w.biases)
     _grow_stack((matrices, biases, weight, stack.planes, outputs, *_workspace(stack)), net, images, tf32)
-    outputs += w.bias[:, None]
-    y = _to_images(outputs, w.out_scale, images)
-    y += per_channel(w.out_shift, y)
-    return y, stack
+    return to_images(outputs, images, w.out_scale, w.out_shift, w.bias), stack
 
 
 def backward(gy: Array, stack: Stack, w: Weights, trains: bool) -> tuple[Array | None, ...]:
     """Return the gradients of the input and the parameters. Unless `trains`, only the first is computed."""
     xp, net, weight = xp_of(gy), stack.net, xp_of(gy).ascontiguousarray(w.weight)
-    outputs, gradients = _to_planes(gy, w.out_scale, len(weight)), xp.empty_like(stack.planes)
+    outputs, gradients = to_planes(gy, len(weight), w.out_scale), xp.empty_like(stack.planes)
     to_matrices, to_weight = (xp.empty_like(each) if trains else None for each in (stack.matrices, weight))
     arrays = stack.matrices, weight, stack.planes, outputs, gradients, to_matrices, to_weight
     _shrink_stack((*arrays, *_workspace(stack)), net, stack.images, stack.tf32)
-    gx = _to_images(gradients, w.in_scale, stack.images)
+    gx = to_images(gradients, stack.images, w.in_scale)
     if not trains:
         return gx, None, None, None, None
     to_filters = places.take(to_matrices, stack.plan.targets).reshape(w.filters.shape)
@@ -174,24 +171,6 @@ class _Steps:
 
 def _plan_for(net: Architecture, x: Array) -> Plan:
     return msd_plan.plan(net, _RUN_LENGTH[net.ndim], devices.device_of(x))
-
-
-def _to_planes(x: Array, scale: Array, rows: int) -> Array:
-    """Return new planes, the first of which hold the scaled channels of x (N, C, *spatial)."""
-    images = (len(x), *x.shape[2:])
-    result = planes.empty(rows, math.prod(images), x)
-    xp_of(x).multiply(x, per_channel(scale, x), out=_view(result, len(scale), images))
-    return result
-
-
-def _to_images(rows: Array, scale: Array, images: Shape) -> Array:
-    """Return scaled planes as images. This is the adjoint of `_to_planes`."""
-    xp, view = xp_of(rows), _view(rows, len(scale), images)
-    return xp.multiply(view, per_channel(scale, view), out=xp.empty(view.shape, view.dtype))
-
-
-def _view(rows: Array, channels: int, images: Shape) -> Array:
-    return rows[:channels, : math.prod(images)].reshape(channels, *images).swapaxes(0, 1)
 
 
 def _workspace(stack: Stack) -> tuple[Array, Array]:

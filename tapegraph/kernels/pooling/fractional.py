@@ -3,17 +3,19 @@
 import functools
 import itertools
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from tapegraph.backend import devices, dtypes
+from tapegraph.backend import devices, dtypes, launcher
 from tapegraph.backend.binding import Struct
 from tapegraph.backend.common import DIVIDER, divider
 from tapegraph.backend.devices import CPU, Array
 from tapegraph.backend.dtypes import DType
 from tapegraph.backend.launcher import Kernel
+from tapegraph.backend.plans import Operands, planned
 from tapegraph.kernels.pooling import bands
 from tapegraph.kernels.pooling.window import ROUNDING, Layout, Tabled, Windows
 from tapegraph.kernels.training import random
@@ -83,10 +85,17 @@ _plan = functools.lru_cache(maxsize=512)(_Plan)
 
 def pseudorandom(axes: tuple[Axis, ...], u: Array, dtype: DType, device: str) -> Windows:
     """Return the windows over an input of `dtype`, for offsets u (planes, axes), or one row for all."""
-    plan = _plan(axes, False, len(u) == 1, dtype, device)
-    return Windows(
-        plan.layout, _TABULATE(u, plan, shape=(len(u), plan.layout.table_width), size=len(u) * plan.windows)
-    )
+    return _pseudorandom((u,), _plan(axes, False, len(u) == 1, dtype, device))
+
+
+@planned
+def _pseudorandom(operands: Operands, plan: _Plan) -> Callable[[Operands], Windows]:
+    (u,), layout = operands, plan.layout
+    shape, size = (len(u), layout.table_width), len(u) * plan.windows
+    if not (size and launcher.launches(u) and u.flags.c_contiguous):
+        return lambda given: Windows(layout, _TABULATE(*given, plan, shape=shape, size=size))
+    tabulate = _TABULATE.function.plan(operands, (u, plan), shape=shape, size=size)
+    return lambda given: Windows(layout, *tabulate(given))
 
 
 def shuffled(axes: tuple[Axis, ...], planes: int, dtype: DType, device: str) -> Windows:

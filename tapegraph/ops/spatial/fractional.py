@@ -1,5 +1,6 @@
 """Fractional max pooling (Graham, 2014)."""
 
+import functools
 import math
 import numbers
 from collections.abc import Sequence
@@ -21,6 +22,7 @@ from tapegraph.ops.spatial.dimensions import Form, in_dimensions
 from tapegraph.ops.spatial.pooling import maxima
 
 Ratio = float | Sequence[float]
+_NUMBERS = frozenset({int, float, type(None)})
 _SLACK = 1 + 1e-14  # 0.29 * 100 is a shade under 29 in float64
 
 
@@ -45,13 +47,15 @@ def _fractional_max_pool(
     """
     x = form.planes(x)
     check_settings(kernel_size, output_size, output_ratio, alpha, mode, u)
-    size, planes = x.shape[-form.ndim :], x.shape[: -form.ndim]
-    axes, device = _axes(size, kernel_size, output_size, output_ratio, alpha), x._device
+    shape, dtype, device = x._array.shape, x._array.dtype, x._device
+    planes, settings = shape[: -form.ndim], (kernel_size, output_size, output_ratio, alpha)
+    are_numbers = _NUMBERS.issuperset(map(type, settings))
+    axes = (_cached_axes if are_numbers else _axes)(shape[-form.ndim :], *settings)
     with devices.use(device):
         if mode == "random":
-            windows = fractional.shuffled(axes, math.prod(planes), x.dtype, device)
+            windows = fractional.shuffled(axes, math.prod(planes), dtype, device)
         else:
-            windows = fractional.pseudorandom(axes, _offsets(u, planes, form.ndim, device), x.dtype, device)
+            windows = fractional.pseudorandom(axes, _offsets(u, planes, form.ndim, device), dtype, device)
     return maxima(form, x, windows, return_indices)
 
 
@@ -62,12 +66,9 @@ def check_settings(
     kernel_size: object, size: object, ratio: object, alpha: object, mode: str, u: object
 ) -> None:
     """What can be checked without an input."""
-    given = [
-        name
-        for name, value in [("output_size", size), ("output_ratio", ratio), ("alpha", alpha)]
-        if value is not None
-    ]
-    if len(given) != 1:
+    if (size is None) + (ratio is None) + (alpha is None) != 2:
+        settings = {"output_size": size, "output_ratio": ratio, "alpha": alpha}
+        given = [name for name, value in settings.items() if value is not None]
         raise ValueError(
             f"expected exactly one of output_size, output_ratio and alpha, "
             f"got {' and '.join(given) or 'none'}"
@@ -105,6 +106,9 @@ def _axes(
             f"and kernel_size {kernel}, got {counts}"
         )
     return tuple(map(Axis, size, counts, widths))
+
+
+_cached_axes = functools.lru_cache(maxsize=512, typed=True)(_axes)
 
 
 def _numbers(name: str, value: Any, ndim: int) -> list[float]:
